@@ -1,0 +1,52 @@
+"""Inference kernels specialised per model shape and GPU, compiled by NVRTC at first use.
+
+Importing this package imports no torch, touches no driver and writes nothing: each name loads when first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .errors import CacheMissError as CacheMissError
+    from .errors import CompileError as CompileError
+    from .errors import DriverError as DriverError
+    from .errors import KernelError as KernelError
+    from .errors import UnsupportedError as UnsupportedError
+    from .jit.stats import stats as stats
+    from .ops.linear.explain import explain_linear as explain_linear
+    from .ops.linear.module import QuantLinear as QuantLinear
+    from .ops.linear.op import linear as linear
+    from .quant.packed import PackedWeight as PackedWeight
+    from .quant.packed import dequantize as dequantize
+    from .quant.packed import pack_weight as pack_weight
+    from .quant.quantize import quantize as quantize
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "CacheMissError": ".errors",
+    "CompileError": ".errors",
+    "DriverError": ".errors",
+    "KernelError": ".errors",
+    "UnsupportedError": ".errors",
+    "stats": ".jit.stats",
+    "explain_linear": ".ops.linear.explain",
+    "QuantLinear": ".ops.linear.module",
+    "linear": ".ops.linear.op",
+    "PackedWeight": ".quant.packed",
+    "dequantize": ".quant.packed",
+    "pack_weight": ".quant.packed",
+    "quantize": ".quant.quantize",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Render, compile, cache and launch. Nothing here knows a particular kernel."""

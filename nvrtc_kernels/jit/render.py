@@ -1,0 +1,50 @@
+"""Template -> CUDA source.
+
+Jinja's default delimiters collide with CUDA and PTX, so templates use ones that neither contains:
+`${ value }`, `#% statement` lines, `${% inline statement %}` and `${# comment #}`.
+"""
+
+from functools import cache
+from pathlib import Path
+
+import jinja2
+
+from ..errors import CompileError
+from .program import Program
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel holds the templates inside the package; a checkout, beside it.
+TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
+
+
+def _literal(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+@cache
+def environment(*folders: Path) -> jinja2.Environment:
+    """Finds templates in `folders` first, then among the library's."""
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader([*folders, TEMPLATES]),
+        variable_start_string="${",
+        variable_end_string="}",
+        block_start_string="${%",
+        block_end_string="%}",
+        comment_start_string="${#",
+        comment_end_string="#}",
+        line_statement_prefix="#%",
+        undefined=jinja2.StrictUndefined,
+        finalize=_literal,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+
+
+def render(program: Program, *folders: Path) -> str:
+    """The program's whole source. Besides its parameters, a template sees `name` and `capability`."""
+    try:
+        template = environment(*folders).get_template(program.template)
+        return template.render(program.params, name=program.name, capability=program.target.capability)
+    except jinja2.TemplateError as error:
+        line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise CompileError(f"cannot render {program.template}{line}: {error}") from error

@@ -1,0 +1,32 @@
+"""The environment variables. Each is read when a kernel is resolved, never at import."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_dir() -> Path:
+    """The writable cache."""
+    chosen = os.environ.get("NVRTC_KERNELS_CACHE_DIR")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("nvrtc_kernels")
+
+
+def read_only_caches() -> list[Path]:
+    return [
+        Path(part).expanduser() for part in os.environ.get("NVRTC_KERNELS_CACHE_PATH", "").split(os.pathsep) if part
+    ]
+
+
+def jit_allowed() -> bool:
+    value = os.environ.get("NVRTC_KERNELS_JIT", "").strip().lower()
+    if value in ("", "1", "true", "yes", "on"):
+        return True
+    if value in ("0", "false", "no", "off"):
+        return False
+    raise ValueError(f"NVRTC_KERNELS_JIT must be 0 or 1, not {value!r}")
+
+
+def forced_arch() -> str | None:
+    """An older architecture to plan for and run as PTX."""
+    return os.environ.get("NVRTC_KERNELS_ARCH", "").strip() or None

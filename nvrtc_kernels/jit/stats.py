@@ -1,0 +1,26 @@
+"""What this process has compiled and what it found on disk."""
+
+import threading
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stats:
+    compiles: int = 0
+    disk_hits: int = 0
+    compile_seconds: float = 0.0
+
+
+_lock = threading.Lock()
+_total = Stats()
+
+
+def stats() -> Stats:
+    """A snapshot of this process's counters."""
+    return _total
+
+
+def count(*, compiles: int = 0, disk_hits: int = 0, seconds: float = 0.0) -> None:
+    global _total
+    with _lock:
+        _total = Stats(_total.compiles + compiles, _total.disk_hits + disk_hits, _total.compile_seconds + seconds)

@@ -1,0 +1,73 @@
+"""What a plan may know about a GPU. Named GPUs let a machine without one build the same kernels."""
+
+import re
+from dataclasses import dataclass
+
+# The most shared memory that one block can opt in to.
+SHARED_BYTES = {
+    "sm_75": 65_536,
+    "sm_80": 166_912,
+    "sm_86": 101_376,
+    "sm_87": 166_912,
+    "sm_89": 101_376,
+    "sm_90a": 232_448,
+    "sm_100a": 232_448,
+    "sm_103a": 232_448,
+    "sm_110a": 232_448,
+    "sm_120a": 101_376,
+    "sm_121a": 101_376,
+}
+
+# Name -> architecture and SM count.
+GPUS = {
+    "t4": ("sm_75", 40),
+    "a100": ("sm_80", 108),
+    "a10": ("sm_86", 72),
+    "rtx3090": ("sm_86", 82),
+    "l4": ("sm_89", 58),
+    "l40s": ("sm_89", 142),
+    "rtx4090": ("sm_89", 128),
+    "h100": ("sm_90a", 132),
+    "h100-pcie": ("sm_90a", 114),
+    "h200": ("sm_90a", 132),
+    "b200": ("sm_100a", 148),
+    "rtx5090": ("sm_120a", 170),
+    "rtx-pro-6000": ("sm_120a", 188),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: str
+    sms: int
+    shared_bytes: int
+    ptx: bool = False  # build PTX, for a newer GPU than `arch` to run
+
+    @property
+    def capability(self) -> int:
+        """Compute capability as one number: 86 for sm_86, 120 for sm_120a."""
+        return int(self.arch[3:].rstrip("a"))
+
+    @property
+    def compile_arch(self) -> str:
+        return self.arch.replace("sm_", "compute_") if self.ptx else self.arch
+
+
+def arch_name(capability: int) -> str:
+    # From Hopper on, the tensor-core instructions assemble only for the "a" targets.
+    return f"sm_{capability}{'a' if capability >= 90 else ''}"
+
+
+def parse_arch(text: str) -> str:
+    """The canonical name of an architecture that a user typed: sm_90, SM90 and sm_90a are all sm_90a."""
+    match = re.fullmatch(r"sm_?([0-9]{2,3})a?", text.strip().lower())
+    if not match or (arch := arch_name(int(match[1]))) not in SHARED_BYTES:
+        raise ValueError(f"unknown architecture {text!r}; known: {', '.join(SHARED_BYTES)}")
+    return arch
+
+
+def gpu_target(name: str) -> Target:
+    if (known := GPUS.get(name.strip().lower())) is None:
+        raise ValueError(f"unknown GPU {name!r}; known: {', '.join(GPUS)}")
+    arch, sms = known
+    return Target(arch, sms, SHARED_BYTES[arch])

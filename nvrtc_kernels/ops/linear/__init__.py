@@ -1,0 +1,1 @@
+"""y = x W^T + bias, with quantised W."""

@@ -1,0 +1,1 @@
+"""Weight formats: quantise, pack and dequantise, in plain torch."""

@@ -1,0 +1,64 @@
+"""The weight formats and the size of their packed tiles. Imports no torch, so plans can use it."""
+
+from dataclasses import dataclass
+
+# Weights are packed in tiles of TILE_N rows by TILE_K columns; layout.py describes a tile's bytes.
+TILE_N = 16
+TILE_K = 64
+FP8_BLOCK = 128
+DTYPES = ("bf16", "fp16")
+MAX_DIM = 2**24  # the largest N and K
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    bits: int  # per weight
+    group: int = 0  # weights of a row that share a scale byte; 0 if there are none
+
+    @property
+    def code_bytes(self) -> int:
+        return TILE_N * TILE_K * self.bits // 8
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.code_bytes + (TILE_N * TILE_K // self.group if self.group else 0)
+
+    @property
+    def k_multiple(self) -> int:
+        return self.group or 16
+
+
+# "fp8" has a scale per tensor or per row, "fp8_block" one per 128 x 128 block. They need different kernels.
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("nvfp4", 4, 16),
+        Format("fp8", 8),
+        Format("fp8_block", 8),
+        Format("mxfp4", 4, 32),
+        Format("mxfp8", 8, 32),
+    )
+}
+
+
+def get_format(name: str) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise ValueError(f"unknown format {name!r}; known: {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+def check_shape(n: int, k: int, format: Format) -> None:
+    for name, size in (("N", n), ("K", k)):
+        if type(size) is not int:
+            raise TypeError(f"{name} must be an integer, not {size!r}")
+        if not 1 <= size <= MAX_DIM:
+            raise ValueError(f"the weight's shape is {n} x {k}, but {name} must be from 1 to {MAX_DIM}")
+    if k % format.k_multiple:
+        raise ValueError(
+            f"the weight's shape is {n} x {k}, but {format.name} needs K to be a multiple of {format.k_multiple}"
+        )
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
