@@ -47,6 +47,15 @@ def current(index: int) -> Iterator[None]:
         cu.cuCtxPopCurrent()
 
 
+def current_target() -> Target:
+    """The target of torch's current GPU."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise UnsupportedError("torch sees no GPU here, so name the one to plan for, such as h100")
+    return device_target(torch.cuda.current_device())
+
+
 def device_target(index: int) -> Target:
     """The target of a GPU in this machine, as NVRTC_KERNELS_ARCH narrows it."""
     device = _device(index)

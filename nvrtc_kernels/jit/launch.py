@@ -10,6 +10,7 @@ from cuda.bindings import driver as cu
 from ..errors import DriverError
 from . import cache, driver
 from .program import Program
+from .request import Request
 
 _current_context = cu.cuCtxGetCurrent
 _launch = cu.cuLaunchKernelEx
@@ -18,7 +19,7 @@ _launch = cu.cuLaunchKernelEx
 class Kernel:
     """Loading is safe during graph capture; launching is safe from any thread."""
 
-    def __init__(self, program: Program, device: int) -> None:
+    def __init__(self, program: Program, device: int, request: Request | None = None) -> None:
         self.program = program
         self._device = device
         self._context = int(driver.primary_context(device))

@@ -52,6 +52,15 @@ class Target:
     def compile_arch(self) -> str:
         return self.arch.replace("sm_", "compute_") if self.ptx else self.arch
 
+    @property
+    def tested(self) -> str:
+        """Where code for this architecture has run."""
+        if self.arch == "sm_90a":
+            return "ran on this architecture"
+        if self.arch in ("sm_75", "sm_80", "sm_86", "sm_89"):
+            return "never ran on this architecture; ran as PTX on Hopper"
+        return "never ran on this architecture; only compiled"
+
 
 def arch_name(capability: int) -> str:
     # From Hopper on, the tensor-core instructions assemble only for the "a" targets.

@@ -48,6 +48,15 @@ def get_format(name: str) -> Format:
     return FORMATS[name]
 
 
+def dtype_name(dtype: object) -> str:
+    """One of DTYPES, from a torch dtype or any usual spelling."""
+    name = str(dtype).lower().removeprefix("torch.")
+    name = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}.get(name, name)
+    if name not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    return name
+
+
 def check_shape(n: int, k: int, format: Format) -> None:
     for name, size in (("N", n), ("K", k)):
         if type(size) is not int:

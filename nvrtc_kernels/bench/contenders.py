@@ -1,0 +1,71 @@
+"""One random weight, and each library's way to multiply by it. Every call has its own copy of the weight."""
+
+import copy
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..ops.linear.op import linear
+from ..quant.packed import dequantize, pack_weight
+from ..quant.quantize import quantize
+from .timing import copies_for
+
+Layer = Callable[[Tensor], Tensor]
+
+
+class Workload:
+    def __init__(self, n: int, k: int, format: str, dtype: torch.dtype) -> None:
+        self.n, self.k, self.format, self.dtype = n, k, format, dtype
+        self.stored = quantize(torch.randn(n, k, dtype=dtype, device="cuda").mul_(k**-0.5), format)
+        self.nbytes = self.stored[0].nbytes + self.stored[1].nbytes
+        self.packed = pack_weight(*self.stored, format, dtype=dtype)
+        self.dense = dequantize(self.packed)
+
+    def inputs(self, rows: int) -> tuple[Tensor, Tensor]:
+        """Random activations, and their product in fp32."""
+        x = torch.randn(rows, self.k, dtype=self.dtype, device="cuda")
+        return x, x.float() @ self.dense.T
+
+    def ours(self, batch_invariant: bool = False) -> list[Layer]:
+        copies = (copy.deepcopy(self.packed) for _ in range(copies_for(self.nbytes)))
+        return [partial(linear, w=w, batch_invariant=batch_invariant) for w in copies]
+
+    def cublas(self) -> list[Layer]:
+        """On unquantised 16-bit weights."""
+        copies = (self.dense.to(self.dtype) for _ in range(copies_for(2 * self.n * self.k)))
+        return [partial(torch.mm, mat2=w.T) for w in copies]
+
+    def humming(self) -> list[list[Layer]]:
+        """With and without overlapped launches; empty if Humming is absent or is not compared on this format."""
+        if self.format not in ("nvfp4", "fp8") or importlib.util.find_spec("humming") is None:
+            return []
+        from humming.layer import HummingLayer
+
+        weight, scale, global_scale = self.stored
+        config = (
+            {"quant_method": "fp8"} if global_scale is None else {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+        )
+        layer = HummingLayer(
+            shape_n=self.n,
+            shape_k=self.k,
+            weight_config=config,
+            torch_dtype=self.dtype,
+            pad_n_to_multiple=256,
+            pad_k_to_multiple=128,
+        ).cuda()
+        layer.weight.data.copy_(weight)
+        layer.weight_scale.data.copy_(scale)
+        if global_scale is not None:
+            layer.weight_scale_2.data.copy_(global_scale)
+        layer.transform()
+        twins = [copy.copy(layer) for _ in range(copies_for(self.nbytes))]
+        for twin in twins:
+            twin._parameters, twin._buffers = copy.deepcopy((layer._parameters, layer._buffers))
+        return [list(twins), [partial(twin, use_pdl=True) for twin in twins]]
+
+
+def relative_error(y: Tensor, exact: Tensor) -> float:
+    return float((y.float() - exact).norm() / exact.norm())

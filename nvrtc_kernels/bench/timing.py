@@ -1,0 +1,62 @@
+"""Device time per call as an engine sees it, and host time per eager call."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+
+from ..quant.formats import ceil_div
+
+Call = Callable[[], object]
+# Calls rotate over at least this many bytes of weights, so that none finds its weights in L2.
+ROTATED_BYTES = 300_000_000
+
+
+def copies_for(nbytes: int) -> int:
+    return min(max(2, ceil_div(ROTATED_BYTES, nbytes)), 2048)
+
+
+def graph_us(calls: Sequence[Call], *, at_least: int = 24, between: Call | None = None, replays: int = 9) -> float:
+    """Median microseconds per call over replays of one CUDA graph of back-to-back calls, `between` included."""
+    calls = list(calls) * ceil_div(at_least, len(calls))
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        calls[0]()  # whatever a first call sets up stays out of the graph
+        graph.capture_begin()
+        for call in calls:
+            call()
+            if between:
+                between()
+        graph.capture_end()
+    torch.cuda.synchronize()
+    graph.replay()
+    times = []
+    for _ in range(replays):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / len(calls))
+    return float(statistics.median(times))
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def host_us(call: Call, calls: int = 500) -> float:
+    """Median host microseconds per eager call. The launch queue has room for all of them."""
+    times = []
+    for _ in range(8):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) / calls * 1e6)
+    torch.cuda.synchronize()
+    return statistics.median(times[1:])

@@ -1,0 +1,81 @@
+"""nk.QuantLinear."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...quant.packed import DTYPE_NAMES, PackedWeight, pack_weight, require_packed
+from .op import linear
+
+_STATE_NAMES = ("weight", "weight_scale", "weight_scale_2")
+
+
+class QuantLinear(nn.Module):
+    """nk.linear as a module. Its state_dict has a ModelOpt checkpoint's names and layout."""
+
+    def __init__(self, w: PackedWeight, bias: Tensor | None = None, *, batch_invariant: bool = False) -> None:
+        super().__init__()
+        require_packed(w)
+        self.out_features, self.in_features = w.shape
+        if bias is not None and bias.shape != (self.out_features,):
+            raise ValueError(f"bias must have shape [{self.out_features}], not {list(bias.shape)}")
+        self.weight = w
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
+        self.batch_invariant = batch_invariant
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias, batch_invariant=self.batch_invariant)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight}, bias={self.bias is not None}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantLinear":
+        """Every .to(), .half() and .cuda() ends here. They move or repack the weight, and round nothing in it."""
+        w = self.weight
+        wanted = fn(torch.empty(0, dtype=w.dtype, device=w.device))
+        dtype = wanted.dtype if wanted.dtype in DTYPE_NAMES else w.dtype
+        if "meta" in (w.device.type, wanted.device.type):
+            self.weight = PackedWeight(self.out_features, self.in_features, w.format, dtype, wanted.device)
+        elif dtype != w.dtype:
+            self.weight = pack_weight(*w.to(wanted.device)._checkpoint().tensors(), w.format, dtype=dtype)
+        else:
+            self.weight = w.to(wanted.device)
+        super()._apply(fn, recurse)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, tensor in zip(_STATE_NAMES, self.weight._checkpoint().tensors(), strict=True):
+            if tensor is not None:
+                destination[prefix + name] = tensor
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # Activations stay 16-bit, so a checkpoint's input_scale has no use.
+        ours = [prefix + name for name in (*_STATE_NAMES, "input_scale")]
+        rest = {key: value for key, value in state_dict.items() if key not in ours}
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        needed = ours[: 3 if "global_scale" in self.weight._factors else 2]
+        if absent := [key for key in needed if key not in state_dict]:
+            missing_keys.extend(absent)
+            if len(absent) < len(needed):
+                error_msgs.append(f"{prefix}weight loads only together with its scales; missing: {', '.join(absent)}")
+            return
+        w, weight = self.weight, state_dict[ours[0]]
+        if w.device.type == "meta" and local_metadata.get("assign_to_params_buffers"):
+            w = PackedWeight(self.out_features, self.in_features, w.format, w.dtype, weight.device)
+        try:
+            self.weight = w.copy_(weight, state_dict[ours[1]], state_dict.get(ours[2]))
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f"{prefix}weight: {error}")

@@ -1,0 +1,113 @@
+"""nk.linear: the argument checks, the eager path, and the torch ops that tracing sees."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...quant.packed import DTYPE_NAMES, PackedWeight, require_packed
+from .problem import LinearProblem
+from .reference import linear_reference
+from .runner import Runner
+
+_runners: dict[tuple[int, int, str, torch.dtype, bool, int], Runner] = {}
+
+
+def linear(
+    x: Tensor, w: PackedWeight, bias: Tensor | None = None, *, out: Tensor | None = None, batch_invariant: bool = False
+) -> Tensor:
+    """x @ W.T + bias for x of shape [..., K]. Sums, scale and bias are fp32, rounded once. Forward only.
+
+    A row's bits are the same in every call of up to 16 rows, and with `batch_invariant` in every call.
+    """
+    _check(x, w, bias, out)
+    arguments = (w._tiles, w._scales, bias, w._format, w._n, bool(batch_invariant))
+    if not torch.compiler.is_compiling() and type(x) is Tensor and not torch._C._len_torch_dispatch_stack():
+        return _run(x, *arguments, out)  # nothing is tracing, so the dispatcher would only cost time
+    arguments = (*arguments[:2], None if bias is None else bias.detach(), *arguments[3:])
+    if out is None:
+        y: Tensor = torch.ops.nvrtc_kernels.linear(x.detach(), *arguments)
+        return y
+    torch.ops.nvrtc_kernels.linear_out(x.detach(), *arguments, out)
+    return out
+
+
+def _check(x: Tensor, w: PackedWeight, bias: Tensor | None, out: Tensor | None) -> None:
+    require_packed(w)
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+    if x.dtype != w._dtype:
+        fix = f"; pack it with dtype={x.dtype}" if x.dtype in DTYPE_NAMES else ""
+        raise TypeError(f"x has dtype {x.dtype}, but the weight was packed for {w._dtype}{fix}")
+    shape, device = x.shape, x.device
+    if not shape or shape[-1] != w._k:
+        raise ValueError(f"x has shape {list(shape)}, but its last dimension must be the weight's K = {w._k}")
+    if device != w._tiles.device:
+        raise ValueError(f"x is on device {device}, but the weight is on {w.device}")
+    if bias is not None:
+        _check_like("bias", bias, (w._n,), (x.dtype, torch.float32), device)
+    if out is not None:
+        _check_like("out", out, (*shape[:-1], w._n), (x.dtype,), device)
+        if not out.is_contiguous() and any(
+            step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)
+        ):
+            raise ValueError(f"out has strides {out.stride()}, so its elements overlap each other")
+
+
+def _check_like(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on device {tensor.device}, but x is on {device}")
+
+
+def _run(
+    x: Tensor,
+    tiles: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    format: str,
+    n: int,
+    batch_invariant: bool,
+    out: Tensor | None = None,
+) -> Tensor:
+    if x.is_cuda:
+        key = (n, x.shape[-1], format, x.dtype, batch_invariant, x.get_device())
+        if (runner := _runners.get(key)) is None:
+            problem = LinearProblem(n, x.shape[-1], format, DTYPE_NAMES[x.dtype], batch_invariant)
+            runner = _runners.setdefault(key, Runner(problem, x.get_device()))
+        return runner.run(x, tiles, scales, bias, out)
+    y = (
+        _shape_only(x, tiles, scales, bias, format, n)
+        if x.is_meta
+        else linear_reference(x, tiles, scales, bias, format, n)
+    )
+    return y if out is None else out.copy_(y)
+
+
+def _shape_only(
+    x: Tensor, tiles: Tensor, scales: Tensor, bias: Tensor | None, format: str, n: int, *_: object
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], n))
+
+
+def _run_out(*arguments: Any) -> None:
+    _run(*arguments)
+
+
+# The kernel is chosen by M inside the op, so one compiled graph serves every M.
+_INPUTS = "Tensor x, Tensor tiles, Tensor scales, Tensor? bias, str format, int n, bool batch_invariant"
+_library = torch.library.Library("nvrtc_kernels", "FRAGMENT")
+_library.define(f"linear({_INPUTS}) -> Tensor")
+_library.define(f"linear_out({_INPUTS}, Tensor(a!) out) -> ()")
+for _key in ("CPU", "CUDA"):
+    _library.impl("linear", _run, _key)
+    _library.impl("linear_out", _run_out, _key)
+torch.library.register_fake("nvrtc_kernels::linear", _shape_only, lib=_library)
+torch.library.register_fake("nvrtc_kernels::linear_out", lambda *_: None, lib=_library)

@@ -1,0 +1,99 @@
+"""Launches one layer's kernels on CUDA tensors whose shapes, dtypes and devices are already checked."""
+
+import torch
+from torch import Tensor
+
+from ...jit import driver
+from ...jit.launch import Kernel
+from ...jit.request import Request
+from ...jit.streams import current_stream
+from ...jit.tensor_map import NO_MAP, matrix_map
+from .plan import bucket_of, plan
+from .problem import LinearProblem
+from .tilings import Variant
+
+
+class Runner:
+    """Each kernel is planned and loaded when a call first needs it."""
+
+    def __init__(self, problem: LinearProblem, device: int) -> None:
+        self.problem, self.device = problem, device
+        self.target = driver.device_target(device)
+        self._loaded: dict[int, tuple[Variant, Kernel]] = {}
+
+    def load(self, bucket: int, variant: Variant | None = None) -> tuple[Variant, Kernel]:
+        """`variant` overrides the plan, for tuning and for tests of tilings."""
+        variant = variant or plan(self.problem, self.target, bucket)
+        kernel = Kernel(variant.program, self.device, Request("linear", self.problem, self.target))
+        loaded = self._loaded[bucket] = variant, kernel
+        return loaded
+
+    def run(self, x: Tensor, tiles: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+        n, k = self.problem.n, self.problem.k
+        m = x.numel() // k
+        if m == 0:
+            return x.new_empty((*x.shape[:-1], n)) if out is None else out
+        bucket = bucket_of(m)
+        variant, kernel = self._loaded.get(bucket) or self.load(bucket)
+
+        x_stride = k if x.is_contiguous() else _row_stride(x)
+        x_address = x.data_ptr()
+        if not x_stride or x_stride % 8 or x_address % 16:
+            x = x.clone(memory_format=torch.contiguous_format)
+            x_stride, x_address = k, x.data_ptr()
+        bias_address = bias_is_float = 0
+        if bias is not None:
+            bias = bias.contiguous()
+            bias_address, bias_is_float = bias.data_ptr(), bias.dtype is torch.float32
+
+        y, y_stride = out, n
+        if out is not None:
+            y_stride = n if out.is_contiguous() else _row_stride(out)
+            start = out.data_ptr()
+            end = start + 2 * (m - 1) * y_stride + 2 * n
+            overlaps_x = start < x_address + 2 * (m - 1) * x_stride + 2 * k and x_address < end
+            overlaps_bias = bias is not None and start < bias_address + bias.nbytes and bias_address < end
+            if not y_stride or overlaps_x or overlaps_bias:
+                y, y_stride = None, n
+        if y is None:
+            y = x.new_empty((m, n) if x.dim() == 2 else (*x.shape[:-1], n))
+
+        y_address = y.data_ptr()
+        operands = (
+            tiles.data_ptr(),
+            scales.data_ptr(),
+            bias_address,
+            x_address,
+            y_address,
+            x_stride,
+            y_stride,
+            m,
+            bias_is_float,
+        )
+        stream = current_stream(self.device)
+        if variant.x_box:
+            x_map, y_map = matrix_map(self.device, x_address, m, k, x_stride, variant.x_box), NO_MAP
+            if variant.y_box and (y_address | 2 * y_stride | 2 * n) % 16 == 0:
+                y_map = matrix_map(self.device, y_address, m, n, y_stride, variant.y_box)
+            kernel.launch(variant.blocks(m), stream, x_map, y_map, *operands)
+        else:
+            kernel.launch(variant.blocks(m), stream, *operands)
+        return y if out is None or out is y else out.copy_(y)
+
+
+def _row_stride(tensor: Tensor) -> int:
+    """The one distance between the tensor's rows, or 0 unless they are dense, evenly spaced and apart."""
+    *sizes, width = tensor.shape
+    *strides, step = tensor.stride()
+    if step != 1 and width != 1:
+        return 0
+    row_stride, rows = 0, 1
+    for size, stride in zip(reversed(sizes), reversed(strides), strict=True):
+        if size == 1:
+            continue
+        if rows == 1:
+            row_stride = stride
+        elif stride != row_stride * rows:
+            return 0
+        rows *= size
+    return row_stride if row_stride >= width else 0

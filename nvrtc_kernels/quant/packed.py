@@ -1,0 +1,174 @@
+"""A weight in the layout that the kernels read."""
+
+import copy
+from typing import Any
+
+import torch
+
+from ..errors import UnsupportedError
+from . import layout, recode
+from .checkpoint import Checkpoint, block_grid, e8m0_values, parse, per_row, row_slices
+from .formats import get_format
+
+DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+Scale = torch.Tensor | float
+
+
+class PackedWeight:
+    """What pack_weight returns. Its bytes are private: pickling it stores the checkpoint's layout."""
+
+    def __init__(self, n: int, k: int, format: str, dtype: torch.dtype, device: torch.device) -> None:
+        self._n, self._k, self._format, self._dtype = n, k, format, dtype
+        self._tiles = layout.empty_tiles(n, k, get_format(format), device)
+        # One multiplier per row, then block FP8's scales.
+        rows, columns = block_grid(n, k) if format == "fp8_block" else (0, 0)
+        self._scales = torch.empty(n + rows * columns, dtype=torch.float32, device=device)
+        # On the CPU: the small tensors that were multiplied into _scales, to give the checkpoint back exactly.
+        self._factors: dict[str, torch.Tensor] = {}
+        self._loaded = False
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self._n, self._k))
+
+    @property
+    def format(self) -> str:
+        return self._format
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the activations that this weight was packed for."""
+        return self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._tiles.device
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes on its device."""
+        return self._tiles.nbytes + self._scales.nbytes
+
+    def to(self, device: torch.device | str | int) -> "PackedWeight":
+        """A copy on that device, or this weight if it is already there."""
+        if isinstance(device, torch.dtype):
+            raise TypeError("PackedWeight.to takes a device; for another dtype, call pack_weight(..., dtype=) again")
+        tiles = self._tiles.to(device)
+        if tiles is self._tiles:
+            return self
+        moved = object.__new__(PackedWeight)
+        vars(moved).update(vars(self), _tiles=tiles, _scales=self._scales.to(device))
+        return moved
+
+    def copy_(self, weight: torch.Tensor, weight_scale: Scale, global_scale: Scale | None = None) -> "PackedWeight":
+        """Reloads at the same addresses, so captured graphs see the new values. A refused reload changes nothing."""
+        stored = parse(weight, weight_scale, global_scale, self._format)
+        if (stored.shape, stored.format.name) != ((self._n, self._k), self._format):
+            raise ValueError(
+                f"cannot load a weight of shape {list(stored.shape)} and format {stored.format.name} "
+                f"into one of shape {list(self.shape)} and format {self._format}"
+            )
+        self._fill(stored)
+        return self
+
+    @torch.inference_mode()  # lets a weight that was packed in inference mode be reloaded outside it
+    def _fill(self, stored: Checkpoint) -> None:
+        format, n = stored.format, self._n
+        multipliers = torch.ones(n, dtype=torch.float32, device=self.device)
+        factors, largest = {}, []
+        for rows in row_slices(n, self._k):
+            codes = stored.weight[rows].to(self.device)
+            scales = stored.weight_scale[rows].to(self.device) if format.group else None
+            if scales is not None and format.name == "nvfp4":
+                codes, scales = recode.recode_nvfp4(codes, scales)
+            elif scales is not None:
+                scales, exponents = recode.recode_mx(codes, scales, format.bits)
+                multipliers[rows] = e8m0_values(exponents)
+                largest.append(exponents)
+            layout.write_tiles(layout.tiles_of(self._tiles, rows), codes, scales, format, self._dtype)
+        if largest:
+            factors["largest"] = torch.cat(largest)
+        if not format.group:
+            factors["weight_scale"] = stored.weight_scale
+        if format.name == "fp8":
+            multipliers.copy_(per_row(stored.weight_scale, n))
+        if format.name == "fp8_block":
+            self._scales[n:] = stored.weight_scale.flatten()
+        if stored.global_scale is not None:
+            factors["global_scale"] = stored.global_scale
+            multipliers *= per_row(stored.global_scale.to(self.device), n)
+        self._scales[:n] = multipliers
+        self._factors = {name: factor.cpu() for name, factor in factors.items()}
+        self._loaded = True
+
+    def _checkpoint(self) -> Checkpoint:
+        format, n, k = get_format(self._format), self._n, self._k
+        if not self._loaded:
+            raise ValueError("this weight has no values: it came from the meta device and nothing was loaded into it")
+        factors = {name: factor.to(self.device, copy=True) for name, factor in self._factors.items()}
+        weight = self._tiles.new_empty(n, k * format.bits // 8)
+        scale = self._tiles.new_empty(n, k // format.group) if format.group else factors["weight_scale"]
+        for rows in row_slices(n, k):
+            codes, scales = layout.read_tiles(layout.tiles_of(self._tiles, rows), format, self._dtype)
+            height = rows.stop - rows.start
+            weight[rows] = codes[:height, : weight.shape[1]]
+            if format.name == "nvfp4":
+                scale[rows] = recode.restore_nvfp4(scales[:height, : scale.shape[1]])
+            elif format.group:
+                scale[rows] = recode.restore_mx(scales[:height, : scale.shape[1]], factors["largest"][rows])
+        return Checkpoint(format, weight, scale, factors.get("global_scale"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (1, *self._checkpoint().tensors(), self._format, self._dtype)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
+        twin = object.__new__(PackedWeight)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __repr__(self) -> str:
+        return f"PackedWeight({self._n} x {self._k}, {self._format}, for {self._dtype}, on {self.device})"
+
+
+def _unpickle(version: int, *fields: Any) -> PackedWeight:
+    """Saved files name this function, so it keeps its name and its module."""
+    if version != 1:
+        raise ValueError(f"this weight was saved in format {version}; this release reads format 1")
+    weight, weight_scale, global_scale, format, dtype = fields
+    return pack_weight(weight, weight_scale, global_scale, format, dtype=dtype)
+
+
+def pack_weight(
+    weight: torch.Tensor,
+    weight_scale: Scale,
+    global_scale: Scale | None = None,
+    format: str = "nvfp4",
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    input_scale: Scale | None = None,
+) -> PackedWeight:
+    """Packs an [N, K] weight, given as a checkpoint stores it, on the weight's device, for activations of `dtype`.
+
+    Every scale multiplies. `global_scale` is a scalar or one value per row, which keeps fused shards exact.
+    """
+    if dtype not in DTYPE_NAMES:
+        raise TypeError(f"dtype is that of the activations and must be torch.bfloat16 or torch.float16, not {dtype!r}")
+    if input_scale is not None:
+        raise UnsupportedError(
+            "input_scale asks for quantised activations, which no kernel has; omit it to use 16 bits"
+        )
+    stored = parse(weight, weight_scale, global_scale, format)
+    packed = PackedWeight(*stored.shape, stored.format.name, dtype, stored.weight.device)
+    packed._fill(stored)
+    return packed
+
+
+def require_packed(w: object) -> None:
+    if not isinstance(w, PackedWeight):
+        raise TypeError(f"w must be a PackedWeight from pack_weight, not {type(w).__name__}")
+
+
+def dequantize(w: PackedWeight) -> torch.Tensor:
+    """The weight's value: float32 [N, K], on its device."""
+    require_packed(w)
+    return w._checkpoint().dequantize()

@@ -1,0 +1,108 @@
+// CUDA's built-ins for the host compiler. Each thread of a cluster is a fiber. A warp runs until it must wait for
+// another, which is the schedule most likely to show a missing barrier.
+#include <ucontext.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <vector>
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct Dim { unsigned x; };
+
+namespace host {
+
+inline void require(bool holds, const char* what) {
+  if (!holds) fprintf(stderr, "kernel fault: %s\n", what), _Exit(1);
+}
+
+using Work = std::vector<std::function<void()>>;
+
+// Asynchronous operations. They happen as late as the kernel's waits allow.
+struct Queue {
+  Work open;
+  std::deque<Work> groups;
+  void commit() { groups.push_back(std::move(open)), open.clear(); }
+  void wait(size_t pending) {
+    for (; groups.size() > pending; groups.pop_front())
+      for (auto& operation : groups.front()) operation();
+  }
+};
+
+struct Meeting { int arrived = 0, round = 0; };
+struct Warp { Meeting meeting; unsigned posted[2][32][8]; };
+struct Block { Dim index; unsigned char* shared; int threads; Meeting barriers[16]; std::vector<Warp> warps; };
+struct Thread {
+  ucontext_t context;
+  Dim index;
+  Block* block;
+  std::function<bool()> ready;
+  bool done = false;
+  int cluster_round = 0;
+  Queue copies, mmas;
+};
+
+inline Thread* self;
+inline ucontext_t scheduler;
+inline std::vector<Block> cluster;
+inline Meeting cluster_meeting;
+inline int live_threads;
+
+inline void wait_until(std::function<bool()> ready) {
+  if (ready()) return;
+  self->ready = std::move(ready);
+  swapcontext(&self->context, &scheduler);
+}
+
+inline void meet(Meeting& meeting, int threads) {
+  const int round = meeting.round;
+  if (++meeting.arrived == threads) meeting.arrived = 0, meeting.round++;
+  wait_until([&meeting, round] { return meeting.round != round; });
+}
+
+inline void settle_cluster_meeting() {
+  if (cluster_meeting.arrived == live_threads) cluster_meeting.arrived = 0, cluster_meeting.round++;
+}
+
+inline int lane() { return self->index.x % 32; }
+
+// Every lane posts a value and sees all the others'.
+inline auto exchange(const void* value, size_t bytes) {
+  Warp& warp = self->block->warps[self->index.x / 32];
+  auto posted = warp.posted[warp.meeting.round % 2];
+  memcpy(posted[lane()], value, bytes);
+  meet(warp.meeting, 32);
+  return posted;
+}
+
+}  // namespace host
+
+inline Dim gridDim;
+#define threadIdx (host::self->index)
+#define blockIdx (host::self->block->index)
+
+inline void __syncthreads() { host::meet(host::self->block->barriers[0], host::self->block->threads); }
+inline void __syncwarp() { host::exchange("", 0); }
+inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return host::exchange(&value, 4)[lane][0]; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, int by) { return (high * 0x100000000ull | low) >> by; }
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned result = 0;
+  for (int byte = 0; byte < 4; byte++)
+    result |= ((high * 0x100000000ull | low) >> 8 * (selector >> 4 * byte & 7) & 0xFF) << 8 * byte;
+  return result;
+}
+template <class A, class B> auto min(A a, B b) { return std::min<decltype(a + b)>(a, b); }
+template <class A, class B> auto max(A a, B b) { return std::max<decltype(a + b)>(a, b); }

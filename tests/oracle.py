@@ -1,0 +1,96 @@
+"""Random checkpoints and their exact values, from the formats' definitions. Shares no code with the library."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+import nvrtc_kernels as nk
+
+FORMATS = ["nvfp4", "fp8", "fp8_block", "mxfp4", "mxfp8"]
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def minifloat(byte, exponent_bits, mantissa_bits):
+    exponent, mantissa = byte >> mantissa_bits & 2**exponent_bits - 1, byte & 2**mantissa_bits - 1
+    bias = 2 ** (exponent_bits - 1) - 1
+    size = math.ldexp(mantissa + (2**mantissa_bits if exponent else 0), max(exponent, 1) - bias - mantissa_bits)
+    return -size if byte >> exponent_bits + mantissa_bits else size
+
+
+E2M1 = torch.tensor([minifloat(code, 2, 1) for code in range(16)], dtype=torch.float64)
+E4M3 = torch.tensor([minifloat(code, 4, 3) for code in range(256)], dtype=torch.float64)
+
+
+@dataclass
+class Weight:
+    format: str
+    weight: torch.Tensor
+    weight_scale: torch.Tensor
+    global_scale: torch.Tensor | None = None
+
+    @property
+    def tensors(self):
+        return self.weight, self.weight_scale, self.global_scale
+
+    def pack(self, dtype=torch.bfloat16):
+        return nk.pack_weight(*self.tensors, self.format, dtype=dtype)
+
+    def exact(self):
+        stored, device = self.weight.view(torch.uint8).long(), self.weight.device
+        if "fp4" in self.format:
+            values = E2M1.to(device)[torch.stack([stored % 16, stored // 16], 2).flatten(1)]
+        else:
+            values = E4M3.to(device)[stored]
+        n, k = values.shape
+        scale = self.weight_scale
+        if self.format == "nvfp4":
+            values *= E4M3.to(device)[scale.view(torch.uint8).long()].repeat_interleave(16, 1)
+        elif self.format == "fp8":
+            values *= scale.reshape(-1, 1)
+        elif self.format == "fp8_block":
+            values *= scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:n, :k]
+        else:
+            values *= torch.exp2(scale.double() - 127).repeat_interleave(32, 1)
+        return values if self.global_scale is None else values * self.global_scale.reshape(-1, 1)
+
+    def linear(self, x, bias=None):
+        y = x.double() @ self.exact().T
+        return y if bias is None else y + bias.double()
+
+
+def random_weight(n, k, format, device="cpu"):
+    """Every code and every NVFP4 scale byte can occur. Outputs are near 1 for Gaussian inputs."""
+
+    def integers(low, high, *shape):
+        return torch.randint(low, high, shape, dtype=torch.uint8, device=device)
+
+    def floats(*shape):
+        return (torch.rand(shape, device=device) + 0.5) / (100 * k**0.5)
+
+    if "fp4" in format:
+        codes = integers(0, 256, n, k // 2)
+    else:
+        codes = (integers(0, 127, n, k) + 128 * integers(0, 2, n, k)).view(torch.float8_e4m3fn)
+    if format == "nvfp4":
+        return Weight(format, codes, integers(0, 127, n, k // 16).view(torch.float8_e4m3fn), floats(n))
+    if format == "fp8":
+        return Weight(format, codes, floats(n))
+    if format == "fp8_block":
+        return Weight(format, codes, floats(-(-n // 128), -(-k // 128)))
+    top = 124 if format == "mxfp4" else 119
+    return Weight(format, codes, integers(top - 6, top, n, k // 32) + integers(0, 3, n, 1))
+
+
+def assert_rounded(y, exact):
+    """`y` is `exact` rounded once, give or take what fp32 sums lose."""
+    assert y.shape == exact.shape
+    error, rounding = (y.double() - exact).abs(), (exact.to(y.dtype).double() - exact).abs()
+    slack = 3e-4 * exact.square().mean().sqrt() + 1e-5 * exact.abs()
+    assert (error <= rounding + slack).all(), f"largest error {error.max()} against outputs of {exact.abs().mean()}"
+    if y.numel() >= 256:
+        assert error.norm() <= 1.1 * rounding.norm()
+
+
+def poisoned(*shape, dtype, device):
+    return torch.full(shape, float("nan"), dtype=dtype, device=device)

@@ -1,0 +1,73 @@
+"""The kernels' own source, run on the CPU. Shapes are tiny and ragged in every dimension."""
+
+import pytest
+import torch
+from host_harness import HostKernel, KernelFault
+from oracle import DTYPES, assert_rounded, poisoned, random_weight
+
+from nvrtc_kernels.jit.target import SHARED_BYTES, Target
+from nvrtc_kernels.ops.linear.problem import LinearProblem
+from nvrtc_kernels.ops.linear.tilings import Skinny, Tiled, Wgmma
+
+CASES = [
+    # arch, format, dtype, N, K, rows, tiling
+    ("sm_75", "nvfp4", "fp16", 41, 592, (1, 7), Skinny(2, 8, 4, 1, 2, 2, 0)),
+    ("sm_75", "mxfp8", "fp16", 24, 288, (11,), Skinny(1, 16, 2, 1, 2, 2, 0)),
+    ("sm_80", "nvfp4", "bf16", 72, 1040, (9, 16), Skinny(3, 16, 4, 1, 3, 2, 0)),
+    ("sm_80", "fp8_block", "bf16", 150, 272, (37,), Skinny(3, 32, 2, 1, 3, 1, 0, True)),
+    ("sm_86", "mxfp4", "fp16", 33, 32, (3,), Skinny(2, 8, 4, 1, 4, 2, 0)),
+    ("sm_75", "fp8", "fp16", 70, 208, (35,), Tiled(2, 2, 2, 16, 2, 1)),
+    ("sm_80", "nvfp4", "bf16", 137, 336, (17, 70), Tiled(4, 1, 2, 32, 3, 1)),
+    ("sm_89", "fp8_block", "fp16", 140, 272, (20,), Tiled(2, 1, 2, 32, 3, 1)),
+    ("sm_120a", "mxfp4", "bf16", 24, 96, (40,), Tiled(2, 2, 1, 16, 4, 1)),
+    ("sm_90a", "nvfp4", "bf16", 72, 1808, (1, 13), Skinny(3, 16, 4, 2, 2, 2, 3)),
+    ("sm_90a", "fp8", "bf16", 41, 80, (5,), Skinny(1, 8, 2, 3, 3, 2, 3)),
+    ("sm_90a", "mxfp8", "bf16", 40, 480, (40,), Skinny(2, 32, 2, 1, 2, 1, 3, True)),
+    ("sm_90a", "nvfp4", "fp16", 137, 464, (17, 40), Wgmma(2, 1, 32, split=3)),
+    ("sm_90a", "nvfp4", "bf16", 264, 336, (35,), Wgmma(1, 2, 16, staged=True, most_stages=3)),
+    ("sm_90a", "fp8", "bf16", 136, 272, (40,), Wgmma(1, 1, 16, pair=2, staged=True, batch=1, most_stages=3)),
+    ("sm_90a", "fp8_block", "bf16", 150, 272, (20,), Wgmma(1, 1, 16, batch=4, most_stages=3)),
+]
+
+
+def build(folder, arch, format, dtype, n, k, tiling, **options):
+    variant = tiling.variant(LinearProblem(n, k, format, dtype), Target(arch, 2, SHARED_BYTES[arch]))
+    return HostKernel(variant, folder, **options)
+
+
+def check(kernel, format, dtype, n, k, m, gap=8):
+    """Junk lies between the rows of x, and must stay between those of y."""
+    dtype, stored = DTYPES[dtype], random_weight(n, k, format)
+    x = poisoned(m, k + 8, dtype=dtype, device="cpu")[:, :k].normal_()
+    bias = torch.randn(n, dtype=torch.float32 if gap % 2 else dtype)
+    canvas = poisoned(m, n + gap, dtype=dtype, device="cpu")
+    assert_rounded(kernel(x, stored.pack(dtype), bias, canvas[:, :n]), stored.linear(x, bias))
+    assert canvas[:, n:].isnan().all()
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join([type(case[-1]).__name__, *case[:3]]))
+def test_kernel_matches_fp64(case, tmp_path):
+    arch, format, dtype, n, k, rows, tiling = case
+    kernel = build(tmp_path, arch, format, dtype, n, k, tiling)
+    for m in rows:
+        for gap in (8, 3):
+            check(kernel, format, dtype, n, k, m, gap)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "symptom"),
+    [
+        ("copy_token + later < op.m", "copy_token + later <= op.m", "heap-buffer-overflow"),
+        ("[copy_piece ^ copy_token % 8]", "[copy_piece ^ copy_token % 4]", "largest error"),
+        ("__syncthreads();", "", "largest error"),
+    ],
+    ids=["row past the end", "wrong swizzle", "missing barrier"],
+)
+def test_a_planted_fault_is_caught(right, wrong, symptom, tmp_path):
+    def plant(source):
+        assert source.count(right) == 1
+        return source.replace(right, wrong)
+
+    kernel = build(tmp_path, "sm_80", "nvfp4", "bf16", 40, 256, Tiled(2, 1, 1, 16, 3, 1), edit=plant)
+    with pytest.raises((KernelFault, AssertionError), match=symptom):
+        check(kernel, "nvfp4", "bf16", 40, 256, 13)
