@@ -38,3 +38,18 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def dtype():
+    """bf16 wherever the GPU under test has it."""
+    from nvrtc_kernels.jit.driver import current_target
+
+    return torch.float16 if torch.cuda.is_available() and current_target().capability < 80 else torch.bfloat16
+
+
+@pytest.fixture(params=["bf16", "fp16"])
+def each_dtype(request, dtype):
+    if request.param == "bf16" and dtype != torch.bfloat16:
+        pytest.skip("Turing has no bf16")
+    return torch.bfloat16 if request.param == "bf16" else torch.float16

@@ -57,12 +57,12 @@ def _e4m3(values: torch.Tensor) -> torch.Tensor:
     return values.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
 
 
-def _e2m1(values: torch.Tensor, *, ties_to_even: bool) -> torch.Tensor:
-    """Two codes per byte, saturating. Ties go to the even code, or else toward zero."""
+def _e2m1(values: torch.Tensor, *, mx: bool) -> torch.Tensor:
+    """Two codes per byte, saturating. As in ModelOpt, ties go to the even code, but for MX to the smaller, and 0 to -0."""
     magnitudes = values.abs()
-    codes = (values < 0).to(torch.uint8) * 8
+    codes = (values <= 0 if mx else values < 0).to(torch.uint8) * 8
     for below, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
-        codes += magnitudes >= midpoint if ties_to_even and below % 2 else magnitudes > midpoint
+        codes += magnitudes >= midpoint if below % 2 and not mx else magnitudes > midpoint
     return codes[:, 0::2] | codes[:, 1::2] << 4
 
 
@@ -70,7 +70,7 @@ def _nvfp4(values: torch.Tensor, factor: torch.Tensor) -> tuple[torch.Tensor, to
     blocks = values.unflatten(1, (-1, 16))
     amax = blocks.abs().amax(2)
     scales = _e4m3(torch.where(amax == 0, 1.0, (amax / (_E2M1_MAX * factor)).clamp(min=2.0**-9)))
-    return _e2m1((blocks / (scales.float() * factor)[..., None]).flatten(1), ties_to_even=True), scales
+    return _e2m1((blocks / (scales.float() * factor)[..., None]).flatten(1), mx=False), scales
 
 
 def _mx(values: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -78,7 +78,7 @@ def _mx(values: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
     ratio = blocks.abs().amax(2) / values.new_tensor(_E2M1_MAX if bits == 4 else _E4M3_MAX)
     exponents = ((ratio.view(torch.int32) + 0x7FFFFF) >> 23).to(torch.uint8)  # the next power of two
     scaled = (blocks / e8m0_values(exponents)[..., None]).flatten(1)
-    return _e2m1(scaled, ties_to_even=False) if bits == 4 else _e4m3(scaled), exponents
+    return _e2m1(scaled, mx=True) if bits == 4 else _e4m3(scaled), exponents
 
 
 def _fp8_block(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

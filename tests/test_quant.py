@@ -1,0 +1,165 @@
+import copy
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import DTYPES, FORMATS, Weight, random_weight
+from safetensors.torch import load_file
+
+import nvrtc_kernels as nk
+
+GOLDEN = Path(__file__).parent / "golden"
+VECTORS = [
+    ("modelopt_nvfp4_random", "", "nvfp4", {}),
+    ("modelopt_nvfp4_edge", "", "nvfp4", {}),
+    ("modelopt_fp8_tensor_channel", "tensor.", "fp8", {}),
+    ("modelopt_fp8_tensor_channel", "channel.", "fp8", {"per_row": True}),
+    ("modelopt_fp8_block", "", "fp8_block", {}),
+    ("modelopt_mx_edge", "mxfp4.", "mxfp4", {}),
+    ("modelopt_mx_edge", "mxfp8.", "mxfp8", {}),
+]
+
+
+def golden(name, prefix="", device="cpu"):
+    tensors = load_file(GOLDEN / f"{name}.safetensors", device=device)
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+
+
+def raw(tensor):
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+@pytest.mark.parametrize("vector", [*VECTORS, ("modelopt_nvfp4_all_codes", "", "nvfp4", {})], ids=str)
+def test_dequantize_is_bit_equal_to_modelopt(vector, dtype, device):
+    name, prefix, format, _ = vector
+    t = golden(name, prefix, device)
+    w = nk.pack_weight(
+        t["weight"], t["weight_scale"], t.get("weight_scale_2"), format.removesuffix("_block"), dtype=dtype
+    )
+    assert w.format == format
+    assert torch.equal(nk.dequantize(w), t["dequant_f32"])
+
+
+@pytest.mark.parametrize("name", ["ct_nvfp4_random", "ct_nvfp4_edge"])
+def test_compressed_tensors_loads_with_the_reciprocal_scale(name):
+    t = golden(name)
+    w = nk.pack_weight(t["weight_packed"], t["weight_scale"], 1 / t["weight_global_scale"])
+    torch.testing.assert_close(nk.dequantize(w), t["dequant_bf16"].float(), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("vector", VECTORS, ids=str)
+def test_quantize_gives_modelopts_bytes(vector, device):
+    name, prefix, format, options = vector
+    t = golden(name, prefix, device)
+    weight, scale, global_scale = nk.quantize(t["input"], format, **options)
+    assert torch.equal(raw(scale), raw(t["weight_scale"]))
+    assert torch.equal(raw(weight), raw(t["weight"]))
+    assert global_scale == t.get("weight_scale_2")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_all_zero_weight_stays_zero(format):
+    w = nk.pack_weight(*nk.quantize(torch.zeros(5, 64), format), format)
+    assert torch.equal(nk.dequantize(w), torch.zeros(5, 64))
+
+
+@given(st.integers(1, 300), st.integers(1, 9), st.sampled_from(FORMATS), st.sampled_from(list(DTYPES.values())))
+def test_packing_keeps_every_value(n, blocks, format, dtype):
+    stored = random_weight(n, blocks * (32 if "mx" in format else 16), format)
+    torch.testing.assert_close(nk.dequantize(stored.pack(dtype)).double(), stored.exact(), rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_weight_of_several_slices_keeps_every_value(format, device):
+    stored = random_weight(1100, 2080, format, device)
+    torch.testing.assert_close(nk.dequantize(stored.pack()).double(), stored.exact(), rtol=2e-7, atol=0)
+
+
+def test_negative_scales_and_extreme_exponents_keep_their_values():
+    scales = torch.tensor([byte for byte in range(256) if byte % 128 != 127], dtype=torch.uint8)
+    stored = Weight("nvfp4", torch.randint(0, 256, (254, 8), dtype=torch.uint8), scales[:, None])
+    assert torch.equal(nk.dequantize(stored.pack()).double(), stored.exact())
+    exponents = torch.stack([torch.arange(250), torch.arange(250).flip(0)], 1).to(torch.uint8)
+    stored = Weight("mxfp4", torch.randint(0, 256, (250, 32), dtype=torch.uint8), exponents)
+    assert torch.equal(nk.dequantize(stored.pack(torch.float16)).double(), stored.exact())
+
+
+def test_views_of_larger_tensors_pack_as_their_values():
+    stored = random_weight(40, 96, "nvfp4")
+    codes, scales = torch.zeros(64, 128, dtype=torch.uint8), torch.full((8, 128), 0x7F, dtype=torch.uint8).T
+    codes[3:43, 1:97:2], scales[:40, :6] = stored.weight, stored.weight_scale.view(torch.uint8)
+    w = nk.pack_weight(codes[3:43, 1:97:2], scales[:40, :6], stored.global_scale)
+    assert torch.equal(nk.dequantize(w), nk.dequantize(stored.pack()))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_packed_size_is_within_two_percent_of_the_checkpoint(format):
+    weight, scale, global_scale = nk.quantize(torch.randn(256, 512), format)
+    assert nk.pack_weight(weight, scale, global_scale, format).nbytes <= 1.02 * (weight.nbytes + scale.nbytes)
+
+
+def test_reload_keeps_addresses_and_a_refused_one_changes_nothing():
+    first, second = random_weight(24, 64, "nvfp4"), random_weight(24, 64, "nvfp4")
+    with torch.inference_mode():
+        w = first.pack()
+    addresses = w._tiles.data_ptr(), w._scales.data_ptr()
+    with pytest.raises(ValueError, match="NaN"):
+        w.copy_(second.weight, second.weight_scale, float("nan"))
+    with pytest.raises(ValueError, match=r"shape \[8, 64\]"):
+        w.copy_(*random_weight(8, 64, "nvfp4").tensors)
+    assert torch.equal(nk.dequantize(w), nk.dequantize(first.pack()))
+    assert torch.equal(nk.dequantize(w.copy_(*second.tensors)), nk.dequantize(second.pack()))
+    assert addresses == (w._tiles.data_ptr(), w._scales.data_ptr())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_saving_and_copying_keep_the_value(format):
+    w, file = random_weight(130, 160, format).pack(torch.float16), io.BytesIO()
+    torch.save(w, file)
+    for twin in (torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(w)):
+        assert (twin.format, twin.dtype) == (format, torch.float16)
+        assert torch.equal(nk.dequantize(twin), nk.dequantize(w))
+
+
+CODES, SCALES = torch.zeros(8, 16, dtype=torch.uint8), torch.ones(8, 2).to(torch.float8_e4m3fn)
+FP8 = torch.zeros(8, 32).to(torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "cause"),
+    [
+        ((CODES, SCALES, 1.0, "int4"), ValueError, "unknown format 'int4'"),
+        ((CODES.float(), SCALES), TypeError, "weight must have dtype"),
+        ((CODES, SCALES.float()), TypeError, "weight_scale must have dtype"),
+        ((CODES, None), TypeError, "weight_scale must be a tensor"),
+        ((CODES[0], SCALES), ValueError, "two dimensions"),
+        ((CODES[:, :12], SCALES), ValueError, "multiple of 16"),
+        ((CODES[:0], SCALES[:0]), ValueError, "N must be from 1"),
+        ((CODES, SCALES.T), ValueError, r"weight_scale must have shape \[8, 2\]"),
+        ((CODES, torch.full((8, 2), 0xFF, dtype=torch.uint8)), ValueError, r"weight_scale holds NaN at \[0, 0\]"),
+        ((CODES, SCALES, torch.ones(2)), ValueError, "global_scale must be a scalar"),
+        ((CODES, SCALES, float("inf")), ValueError, "global_scale holds NaN or infinity"),
+        ((FP8, torch.ones(32), None, "fp8"), ValueError, "per row"),
+        ((torch.full((8, 32), float("nan")).to(FP8.dtype), 1.0, None, "fp8"), ValueError, "weight holds NaN"),
+        ((FP8, torch.full((8, 1), 255, dtype=torch.uint8), None, "mxfp8"), ValueError, "weight_scale holds NaN"),
+        ((CODES[:, :8], CODES[:, :1], None, "mxfp4"), ValueError, "multiple of 32"),
+    ],
+)
+def test_bad_weights_are_refused_by_name(arguments, error, cause):
+    with pytest.raises(error, match=cause):
+        nk.pack_weight(*arguments)
+
+
+def test_bad_options_are_refused_by_name():
+    with pytest.raises(TypeError, match="dtype"):
+        nk.pack_weight(CODES, SCALES, dtype=torch.float32)
+    with pytest.raises(nk.UnsupportedError, match="input_scale"):
+        nk.pack_weight(CODES, SCALES, input_scale=1.0)
+    with pytest.raises(ValueError, match="NaN"):
+        nk.quantize(torch.full((4, 16), float("nan")))
+    with pytest.raises(ValueError, match="per_row"):
+        nk.quantize(torch.ones(4, 16), per_row=True)
