@@ -32,18 +32,21 @@ class HostKernel:
         self.variant, self.folder = variant, folder
         source = edit(render(variant.program, HOST))
         (folder / "kernel.cpp").write_text(f'#include "cuda.h"\n{source}\n#include "main.h"\n')
-        command = ["g++", *FLAGS, f"-I{HOST}", f"-DKERNEL={variant.program.name}", "kernel.cpp", "-o", "kernel"]
+        maps = "x_map, " * bool(variant.x_box) + "y_map, " * bool(variant.y_box)
+        command = ["g++", *FLAGS, f"-I{HOST}", f"-DCALL={variant.program.name}({maps}op)", "kernel.cpp", "-o", "kernel"]
         subprocess.run(command, cwd=folder, check=True)
 
     def __call__(self, x, w, bias, out):
-        (self.folder / "bias").unlink(missing_ok=True)
-        for name, tensor in {"tiles": w._tiles, "scales": w._scales, "bias": bias, "x": x, "y": out}.items():
+        biases = {"float_bias": None, "narrow_bias": None}
+        biases["float_bias" if bias.dtype == torch.float32 else "narrow_bias"] = bias
+        for name, tensor in {"tiles": w._tiles, "scales": w._scales, "x": x, "y": out, **biases}.items():
+            (self.folder / name).unlink(missing_ok=True)
             if tensor is not None:
                 (self.folder / name).write_bytes(span(tensor).view(torch.uint8).numpy().tobytes())
         variant, program = self.variant, self.variant.program
-        cluster = program.params.get("cluster", program.params.get("split", 1) * program.params.get("pair", 1))
+        cluster = program.params.get("cluster", program.params.get("split", 1))
         numbers = [variant.blocks(len(x)), program.threads, cluster, program.shared_bytes, len(x), x.stride(0)]
-        numbers += [out.stride(0), int(bias is not None and bias.dtype == torch.float32), variant.x_box, variant.y_box]
+        numbers += [out.stride(0), variant.x_box, variant.y_box]
         done = subprocess.run(
             [self.folder / "kernel", self.folder, *map(str, numbers)],
             env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"},

@@ -11,22 +11,22 @@ from nvrtc_kernels.ops.linear.tilings import Skinny, Tiled, Wgmma
 
 CASES = [
     # arch, format, dtype, N, K, rows, tiling
-    ("sm_75", "nvfp4", "fp16", 41, 592, (1, 7), Skinny(2, 8, 4, 1, 2, 2, 0)),
-    ("sm_75", "mxfp8", "fp16", 24, 288, (11,), Skinny(1, 16, 2, 1, 2, 2, 0)),
-    ("sm_80", "nvfp4", "bf16", 72, 1040, (9, 16), Skinny(3, 16, 4, 1, 3, 2, 0)),
-    ("sm_80", "fp8_block", "bf16", 150, 272, (37,), Skinny(3, 32, 2, 1, 3, 1, 0, True)),
-    ("sm_86", "mxfp4", "fp16", 33, 32, (3,), Skinny(2, 8, 4, 1, 4, 2, 0)),
-    ("sm_75", "fp8", "fp16", 70, 208, (35,), Tiled(2, 2, 2, 16, 2, 1)),
-    ("sm_80", "nvfp4", "bf16", 137, 336, (17, 70), Tiled(4, 1, 2, 32, 3, 1)),
-    ("sm_89", "fp8_block", "fp16", 140, 272, (20,), Tiled(2, 1, 2, 32, 3, 1)),
-    ("sm_120a", "mxfp4", "bf16", 24, 96, (40,), Tiled(2, 2, 1, 16, 4, 1)),
-    ("sm_90a", "nvfp4", "bf16", 72, 1808, (1, 13), Skinny(3, 16, 4, 2, 2, 2, 3)),
-    ("sm_90a", "fp8", "bf16", 41, 80, (5,), Skinny(1, 8, 2, 3, 3, 2, 3)),
-    ("sm_90a", "mxfp8", "bf16", 40, 480, (40,), Skinny(2, 32, 2, 1, 2, 1, 3, True)),
-    ("sm_90a", "nvfp4", "fp16", 137, 464, (17, 40), Wgmma(2, 1, 32, split=3)),
-    ("sm_90a", "nvfp4", "bf16", 264, 336, (35,), Wgmma(1, 2, 16, staged=True, most_stages=3)),
-    ("sm_90a", "fp8", "bf16", 136, 272, (40,), Wgmma(1, 1, 16, pair=2, staged=True, batch=1, most_stages=3)),
-    ("sm_90a", "fp8_block", "bf16", 150, 272, (20,), Wgmma(1, 1, 16, batch=4, most_stages=3)),
+    ("sm_75", "nvfp4", "fp16", 41, 592, (1, 7), Skinny(2, 8, 4, 1, 2, 1)),
+    ("sm_75", "mxfp8", "fp16", 24, 288, (11,), Skinny(1, 16, 2, 1, 2, 1)),
+    ("sm_80", "nvfp4", "bf16", 72, 1040, (9, 16), Skinny(3, 16, 4, 1, 3, 1)),
+    ("sm_80", "fp8_block", "bf16", 150, 272, (37,), Skinny(3, 32, 2, 1, 3, 1, True)),
+    ("sm_86", "mxfp4", "fp16", 33, 32, (3,), Skinny(2, 8, 4, 1, 4, 1)),
+    ("sm_75", "fp8", "fp16", 70, 208, (35,), Tiled(2, 16, 2, 1)),
+    ("sm_80", "nvfp4", "bf16", 137, 336, (17, 70), Tiled(2, 32, 3, 1)),
+    ("sm_89", "fp8_block", "fp16", 140, 272, (20,), Tiled(2, 32, 3, 1)),
+    ("sm_120a", "mxfp4", "bf16", 24, 96, (40,), Tiled(1, 16, 4, 1)),
+    ("sm_90a", "nvfp4", "bf16", 72, 1808, (1, 13), Skinny(3, 16, 4, 2, 2, 1)),
+    ("sm_90a", "fp8", "bf16", 41, 80, (5,), Skinny(1, 8, 2, 3, 3, 1)),
+    ("sm_90a", "mxfp8", "bf16", 40, 480, (40,), Skinny(2, 32, 2, 1, 2, 1, True)),
+    ("sm_90a", "nvfp4", "fp16", 137, 464, (17, 40), Wgmma(2, 32, split=3)),
+    ("sm_90a", "nvfp4", "bf16", 264, 336, (35,), Wgmma(2, 16, persistent=True, most_stages=3)),
+    ("sm_90a", "fp8", "bf16", 136, 272, (40,), Wgmma(1, 16, persistent=True, batch=1, most_stages=3)),
+    ("sm_90a", "fp8_block", "bf16", 150, 272, (20,), Wgmma(1, 16, batch=4, most_stages=3)),
 ]
 
 
@@ -57,7 +57,7 @@ def test_kernel_matches_fp64(case, tmp_path):
 @pytest.mark.parametrize(
     ("right", "wrong", "symptom"),
     [
-        ("copy_token + later < op.m", "copy_token + later <= op.m", "heap-buffer-overflow"),
+        ("later < tokens", "later <= tokens", "heap-buffer-overflow"),
         ("[copy_piece ^ copy_token % 8]", "[copy_piece ^ copy_token % 4]", "largest error"),
         ("__syncthreads();", "", "largest error"),
     ],
@@ -68,6 +68,6 @@ def test_a_planted_fault_is_caught(right, wrong, symptom, tmp_path):
         assert source.count(right) == 1
         return source.replace(right, wrong)
 
-    kernel = build(tmp_path, "sm_80", "nvfp4", "bf16", 40, 256, Tiled(2, 1, 1, 16, 3, 1), edit=plant)
+    kernel = build(tmp_path, "sm_80", "nvfp4", "bf16", 40, 256, Tiled(1, 16, 3, 1), edit=plant)
     with pytest.raises((KernelFault, AssertionError), match=symptom):
         check(kernel, "nvfp4", "bf16", 40, 256, 13)

@@ -1,5 +1,5 @@
 // Runs a linear kernel. Every buffer is an allocation of its exact size, so AddressSanitizer sees any stray access.
-// Usage: kernel FOLDER blocks threads cluster shared_bytes m x_stride y_stride bias_is_float x_box y_box
+// Usage: kernel FOLDER blocks threads cluster shared_bytes m x_stride y_stride x_box y_box
 #include <filesystem>
 #include <string>
 
@@ -60,15 +60,14 @@ int main(int, char** arguments) {
   const std::string folder = *++arguments;
   const auto next = [&] { return atoi(*++arguments); };
   const int blocks = next(), threads = next(), cluster = next(), shared_bytes = next();
-  Operands op{(u8*)read_file(folder + "/tiles"), (float*)read_file(folder + "/scales"), read_file(folder + "/bias"),
-              (u16*)read_file(folder + "/x"), (u16*)read_file(folder + "/y")};
-  op.m = next(), op.x_stride = next(), op.y_stride = next(), op.bias_is_float = next();
+  const auto buffer = [&](const char* name) { return read_file(folder + "/" + name); };
+  Operands op{(u8*)buffer("tiles"), (float*)buffer("scales"), (float*)buffer("float_bias"), (u16*)buffer("narrow_bias"),
+              (u16*)buffer("x"), (u16*)buffer("y")};
+  op.m = next(), op.x_stride = next(), op.y_stride = next();
 #ifdef TENSOR_MAPS
   const TensorMap x_map{(u16*)op.x, op.m, kK, op.x_stride, next()}, y_map{op.y, op.m, kN, op.y_stride, next()};
-  kernel = [&] { KERNEL(x_map, y_map, op); };
-#else
-  kernel = [&] { KERNEL(op); };
 #endif
+  kernel = [&] { CALL; };
   gridDim.x = blocks;
   for (int block = 0; block < blocks; block += cluster) run_cluster(block, cluster, threads, shared_bytes);
   const size_t bytes = std::filesystem::file_size(folder + "/y");

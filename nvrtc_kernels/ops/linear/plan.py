@@ -1,38 +1,53 @@
 """Problem and target -> the layer's kernels. Pure, so prewarm and serving cannot disagree."""
 
-from bisect import bisect_left
+from functools import lru_cache, partial
 
 from ...errors import UnsupportedError
 from ...jit.program import Program
 from ...jit.target import Target
 from .problem import LinearProblem
-from .skinny_rule import skinny_tiling
-from .tilings import Tiling, Variant, is_hopper
-from .wide_rule import portable_tiling, wgmma_tiling
+from .skinny_rule import SKINNY_TOKENS, skinny_tiling
+from .tilings import Tiling
+from .wide_rule import wide_cost, wide_tilings
 
 MAX_ROWS = 2**24
-# A call takes the kernel of the first bucket that holds its rows.
-BUCKETS = (8, 16, 32, 64, 128, 256, 512, 1024, MAX_ROWS)
+# A layer's wide kernels are the best ones for these numbers of rows. A call takes the cheapest of them.
+_PROBES = (64, 128, 192, 256, 512, 1024, 4096, 16384)
 
 
 def bucket_of(rows: int) -> int:
-    if rows > MAX_ROWS:
+    """Calls in one bucket get the same kernel."""
+    if not 0 <= rows <= MAX_ROWS:
         raise ValueError(f"x has {rows} rows; the limit is {MAX_ROWS}")
-    return BUCKETS[bisect_left(BUCKETS, rows)]
+    return 8 if rows <= 8 else min(rows + 15 & -16, _PROBES[-1])
 
 
 def choose_tiling(problem: LinearProblem, target: Target, bucket: int) -> Tiling:
     if problem.dtype == "bf16" and target.capability < 80:
         raise UnsupportedError(f"{target.arch} has no bf16 arithmetic; use fp16 (dtype=torch.float16, or --dtype fp16)")
-    if bucket <= 16 or problem.batch_invariant:
-        return skinny_tiling(problem, target, bucket)
-    return (wgmma_tiling if is_hopper(target) else portable_tiling)(problem, target, bucket)
+    if bucket <= SKINNY_TOKENS[-1] or problem.batch_invariant:
+        return skinny_tiling(problem, target, min(bucket, SKINNY_TOKENS[-1]))
+    return min(_wide_kernels(problem, target), key=lambda tiling: wide_cost(tiling, problem, target, bucket))
 
 
-def plan(problem: LinearProblem, target: Target, bucket: int) -> Variant:
-    return choose_tiling(problem, target, bucket).variant(problem, target)
+@lru_cache(maxsize=1024)
+def _wide_kernels(problem: LinearProblem, target: Target) -> list[Tiling]:
+    kernels: list[Tiling] = []
+    for rows in reversed(_PROBES):
+        cost = partial(wide_cost, problem=problem, target=target, rows=rows)
+        best = min(wide_tilings(problem, target, rows), key=cost)
+        if all(cost(best) < 0.98 * cost(kernel) for kernel in kernels):  # a smaller gain is not worth a compile
+            kernels.append(best)
+    return kernels
+
+
+def all_tilings(problem: LinearProblem, target: Target) -> list[Tiling]:
+    """Every kernel that any number of rows can ask for."""
+    tilings = [choose_tiling(problem, target, tokens) for tokens in SKINNY_TOKENS]
+    if not problem.batch_invariant:
+        tilings += _wide_kernels(problem, target)
+    return list(dict.fromkeys(tilings))
 
 
 def programs(problem: LinearProblem, target: Target) -> list[Program]:
-    """Every kernel that any number of rows can ask for. Buckets may share one."""
-    return [plan(problem, target, bucket).program for bucket in BUCKETS]
+    return [tiling.variant(problem, target).program for tiling in all_tilings(problem, target)]

@@ -8,9 +8,9 @@ from ...jit.launch import Kernel
 from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...jit.tensor_map import NO_MAP, matrix_map
-from .plan import bucket_of, plan
+from .plan import all_tilings, bucket_of, choose_tiling
 from .problem import LinearProblem
-from .tilings import Variant
+from .tilings import Tiling, Variant
 
 
 class Runner:
@@ -19,14 +19,24 @@ class Runner:
     def __init__(self, problem: LinearProblem, device: int) -> None:
         self.problem, self.device = problem, device
         self.target = driver.device_target(device)
-        self._loaded: dict[int, tuple[Variant, Kernel]] = {}
+        self._by_tiling: dict[Tiling, tuple[Variant, Kernel]] = {}
+        self._by_bucket: dict[int, tuple[Variant, Kernel]] = {}
 
-    def load(self, bucket: int, variant: Variant | None = None) -> tuple[Variant, Kernel]:
-        """`variant` overrides the plan, for tuning and for tests of tilings."""
-        variant = variant or plan(self.problem, self.target, bucket)
-        kernel = Kernel(variant.program, self.device, Request("linear", self.problem, self.target))
-        loaded = self._loaded[bucket] = variant, kernel
+    def load(self, bucket: int, tiling: Tiling | None = None) -> tuple[Variant, Kernel]:
+        """`tiling` overrides the plan, for tuning."""
+        loaded = self._by_bucket[bucket] = self._load_tiling(tiling or choose_tiling(self.problem, self.target, bucket))
         return loaded
+
+    def _load_tiling(self, tiling: Tiling) -> tuple[Variant, Kernel]:
+        if tiling not in self._by_tiling:
+            variant = tiling.variant(self.problem, self.target)
+            kernel = Kernel(variant.program, self.device, Request("linear", self.problem, self.target))
+            self._by_tiling[tiling] = variant, kernel
+        return self._by_tiling[tiling]
+
+    def load_all(self) -> None:
+        for tiling in all_tilings(self.problem, self.target):
+            self._load_tiling(tiling)
 
     def run(self, x: Tensor, tiles: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         n, k = self.problem.n, self.problem.k
@@ -34,17 +44,18 @@ class Runner:
         if m == 0:
             return x.new_empty((*x.shape[:-1], n)) if out is None else out
         bucket = bucket_of(m)
-        variant, kernel = self._loaded.get(bucket) or self.load(bucket)
+        variant, kernel = self._by_bucket.get(bucket) or self.load(bucket)
 
         x_stride = k if x.is_contiguous() else _row_stride(x)
         x_address = x.data_ptr()
         if not x_stride or x_stride % 8 or x_address % 16:
             x = x.clone(memory_format=torch.contiguous_format)
             x_stride, x_address = k, x.data_ptr()
-        bias_address = bias_is_float = 0
+        bias_address = float_bias = narrow_bias = 0
         if bias is not None:
             bias = bias.contiguous()
-            bias_address, bias_is_float = bias.data_ptr(), bias.dtype is torch.float32
+            bias_address = bias.data_ptr()
+            float_bias, narrow_bias = (bias_address, 0) if bias.dtype is torch.float32 else (0, bias_address)
 
         y, y_stride = out, n
         if out is not None:
@@ -59,25 +70,14 @@ class Runner:
             y = x.new_empty((m, n) if x.dim() == 2 else (*x.shape[:-1], n))
 
         y_address = y.data_ptr()
-        operands = (
-            tiles.data_ptr(),
-            scales.data_ptr(),
-            bias_address,
-            x_address,
-            y_address,
-            x_stride,
-            y_stride,
-            m,
-            bias_is_float,
-        )
-        stream = current_stream(self.device)
+        maps = []
         if variant.x_box:
-            x_map, y_map = matrix_map(self.device, x_address, m, k, x_stride, variant.x_box), NO_MAP
-            if variant.y_box and (y_address | 2 * y_stride | 2 * n) % 16 == 0:
-                y_map = matrix_map(self.device, y_address, m, n, y_stride, variant.y_box)
-            kernel.launch(variant.blocks(m), stream, x_map, y_map, *operands)
-        else:
-            kernel.launch(variant.blocks(m), stream, *operands)
+            maps.append(matrix_map(self.device, x_address, m, k, x_stride, variant.x_box))
+        if variant.y_box:
+            aligned = (y_address | 2 * y_stride | 2 * n) % 16 == 0  # the kernel makes the same test
+            maps.append(matrix_map(self.device, y_address, m, n, y_stride, variant.y_box) if aligned else NO_MAP)
+        pointers = (tiles.data_ptr(), scales.data_ptr(), float_bias, narrow_bias, x_address, y_address)
+        kernel.launch(variant.blocks(m), current_stream(self.device), *maps, *pointers, x_stride, y_stride, m)
         return y if out is None or out is y else out.copy_(y)
 
 

@@ -1,15 +1,17 @@
 """The three linear kernels' parameters, and the registers and shared memory that follow from them."""
 
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import ceil_div, get_format
 from .problem import LinearProblem
 
-_OPERANDS = "PPPPPqqii"  # templates/linear/operands.cu.j2
+_OPERANDS = "PPPPPPqqi4x"  # templates/linear/operands.cu.j2
 _TENSOR_MAP = "128s"
 _FRAGMENT_BYTES = 512
+_EPILOGUE_BYTES = 160  # per tile
 _BLOCK_RESERVE = 1024  # shared memory that the driver takes for each block
 
 
@@ -20,6 +22,11 @@ def is_hopper(target: Target) -> bool:
 def shared_budget(target: Target, resident: int) -> int:
     """The shared memory of each of `resident` blocks on one SM."""
     return (target.shared_bytes + _BLOCK_RESERVE) // resident - _BLOCK_RESERVE
+
+
+def blocks_per_sm(blocks: int, cluster: int, target: Target) -> int:
+    """On the busiest SM. A cluster stays within one group of SMs, so those of three or more leave some SMs out."""
+    return ceil_div(blocks, target.sms if cluster <= 2 else max(1, target.sms * 6 // 7))
 
 
 def register_budget(warps: int) -> int:
@@ -51,60 +58,62 @@ class Skinny:
     warps: int
     cluster: int
     stages: int
-    lookahead: int
-    prefetch: int
+    resident: int  # blocks per SM
     many_token_blocks: bool = False
-    early: bool = False
 
-    def shared_bytes(self, problem: LinearProblem) -> int:
+    def _boxes(self, target: Target) -> bool:
+        """Whether the copy engine brings x through the ring. For up to 8 tokens, plain loads are faster."""
+        return is_hopper(target) and self.tokens > 8
+
+    def shared_bytes(self, problem: LinearProblem, target: Target) -> int:
         fragments = self.tiles * self.tokens // 8
-        ring = ceil_div(self.stages * self.tiles * problem.tile_bytes, 128) * 128
+        rings = self.warps * self.stages * (self.tiles * problem.tile_bytes + 128 * self.tokens * self._boxes(target))
+        sums = self.warps * fragments * _FRAGMENT_BYTES + self.tiles * _EPILOGUE_BYTES
         inbox = ceil_div(fragments, self.cluster) * self.cluster * _FRAGMENT_BYTES if self.cluster > 1 else 0
-        barriers = ceil_div(8 * (self.warps * self.stages + 1), 128) * 128
-        return self.warps * max(ring, fragments * _FRAGMENT_BYTES) + inbox + barriers
+        return max(rings, sums) + inbox + 8 * self.warps * self.stages + 32
 
-    def registers(self, problem: LinearProblem, target: Target) -> int:
-        """An estimate, on the safe side."""
-        count = 48 + self.tokens * (self.tiles + 2 * self.lookahead + 1) // 2
+    def fits(self, problem: LinearProblem, target: Target) -> bool:
+        registers = 44 + self.tokens * (self.tiles + (2 if self._boxes(target) else 5)) // 2  # an estimate
         if problem.format == "fp8_block":
-            count += self.tokens + self.tiles * (self.lookahead + 2)
+            registers += self.tokens + 3 * self.tiles
         if target.capability < 80:
-            count += 6 * ceil_div(self.tiles * problem.tile_bytes, 512)
-        return count
-
-    def resident(self, problem: LinearProblem, target: Target) -> int:
-        """Blocks that fit on an SM, up to 32 warps' worth."""
-        return sum(
-            self.shared_bytes(problem) <= shared_budget(target, blocks)
-            and self.registers(problem, target) <= register_budget(blocks * self.warps)
-            for blocks in range(1, 32 // self.warps + 1)
-        )
+            registers += 6 * ceil_div(self.tiles * problem.tile_bytes, 512)
+        if registers > register_budget(self.resident * self.warps):
+            return False
+        return self.shared_bytes(problem, target) <= shared_budget(target, self.resident)
 
     def variant(self, problem: LinearProblem, target: Target) -> Variant:
-        params = asdict(self) | {"hopper": is_hopper(target), "resident": self.resident(problem, target)}
-        program = _program("skinny", problem, target, params, self.tokens, 32 * self.warps, self.shared_bytes(problem))
-        return Variant(program, self.tokens, ceil_div(problem.tiles, self.tiles) * self.cluster)
+        boxes, shared = self._boxes(target), self.shared_bytes(problem, target)
+        params = asdict(self) | {"hopper": is_hopper(target), "boxes": boxes}
+        program = _program("skinny", problem, target, params, self.tokens, 32 * self.warps, shared, maps=boxes)
+        width = ceil_div(problem.tiles, self.tiles) * self.cluster
+        return Variant(program, self.tokens, width, x_box=self.tokens * boxes)
 
 
 @dataclass(frozen=True)
 class Tiled:
     """templates/linear/tiled.cu.j2"""
 
-    row_warps: int
-    token_warps: int
-    tiles: int
+    tiles: int  # of each of the block's four warps
     tokens: int
     stages: int
     resident: int
 
     def shared_bytes(self, problem: LinearProblem) -> int:
-        weights = ceil_div(self.row_warps * self.tiles * problem.tile_bytes, 128)
-        return self.stages * 128 * (weights + self.token_warps * self.tokens)
+        return self.stages * (4 * self.tiles * problem.tile_bytes + 128 * self.tokens)
+
+    def fits(self, problem: LinearProblem, target: Target) -> bool:
+        sums = self.tiles * self.tokens // (1 if problem.format == "fp8_block" else 2)
+        registers = 40 + sums + 12 * self.tiles + self.tokens // 4  # an estimate
+        if target.capability < 80:
+            registers += 6 * ceil_div(self.shared_bytes(problem), 2048 * self.stages)
+        if registers > register_budget(4 * self.resident):
+            return False
+        return self.shared_bytes(problem) <= shared_budget(target, self.resident)
 
     def variant(self, problem: LinearProblem, target: Target) -> Variant:
-        tokens, threads = self.token_warps * self.tokens, 32 * self.row_warps * self.token_warps
-        program = _program("tiled", problem, target, asdict(self), tokens, threads, self.shared_bytes(problem))
-        return Variant(program, tokens, ceil_div(problem.tiles, self.row_warps * self.tiles))
+        program = _program("tiled", problem, target, asdict(self), self.tokens, 128, self.shared_bytes(problem))
+        return Variant(program, self.tokens, ceil_div(problem.tiles, 4 * self.tiles))
 
 
 @dataclass(frozen=True)
@@ -112,25 +121,22 @@ class Wgmma:
     """templates/linear/wgmma.cu.j2"""
 
     groups: int
-    slabs: int
     tokens: int
     split: int = 1
-    pair: int = 1
     resident: int = 1
+    persistent: bool = False
     batch: int = 2
-    staged: bool = False
-    prefetch: int = 8
     most_stages: int = 8
 
     @property
     def tiles(self) -> int:
-        return 4 * self.groups * self.slabs
+        return 4 * self.groups
 
     def _stage_bytes(self, problem: LinearProblem) -> int:
         return 128 * self.tokens + self.tiles * problem.tile_bytes
 
     def _staging_bytes(self) -> int:
-        return 32 * self.tiles * self.tokens if self.staged else 0
+        return 32 * self.tiles * self.tokens if self.persistent else 0
 
     def stages(self, problem: LinearProblem, target: Target) -> int:
         room = shared_budget(target, self.resident) - self._staging_bytes() - 16 * self.most_stages
@@ -144,14 +150,13 @@ class Wgmma:
 
     def _registers(self, problem: LinearProblem) -> int:
         """Of a consumer thread: an estimate."""
-        sums = self.tokens if problem.format == "fp8_block" else self.tokens // 2
-        return 28 + self.slabs * (sums + 28)
+        return 48 + (self.tokens if problem.format == "fp8_block" else self.tokens // 2)
 
     def _moved_registers(self, problem: LinearProblem) -> int:
         """What a consumer thread grows to if it needs the producer's registers, else 0."""
         if self.resident > 1 or self._registers(problem) <= register_budget(4 * self.groups + 1):
             return 0
-        return {2: 232, 3: 160, 4: 112}.get(self.groups, 0)
+        return {2: 232, 3: 160}.get(self.groups, 0)
 
     def fits(self, problem: LinearProblem, target: Target) -> bool:
         registers = self._moved_registers(problem) or register_budget(self.resident * (4 * self.groups + 1))
@@ -160,7 +165,6 @@ class Wgmma:
             and self.stages(problem, target) >= 3
             and self.shared_bytes(problem, target) <= shared_budget(target, self.resident)
             and self.split <= problem.chunks
-            and (self.slabs == 1 or problem.format != "fp8_block")
         )
 
     def variant(self, problem: LinearProblem, target: Target) -> Variant:
@@ -168,10 +172,11 @@ class Wgmma:
         threads = 128 * self.groups + (128 if registers else 32)  # only a whole warpgroup can give up registers
         params = asdict(self) | {"stages": self.stages(problem, target), "registers": registers, "threads": threads}
         shared = self.shared_bytes(problem, target)
-        program = _program("wgmma", problem, target, params, self.tokens, threads, shared)
-        width = ceil_div(problem.tiles, self.tiles * self.pair) * self.pair * self.split
-        most = Variant.most_blocks if self.split > 1 else max(1, target.sms * self.resident // self.pair) * self.pair
-        return Variant(program, self.tokens, width, most, self.tokens // self.pair, self.tokens if self.staged else 0)
+        program = _program("wgmma", problem, target, params, self.tokens, threads, shared, maps=1 + self.persistent)
+        width = ceil_div(problem.tiles, self.tiles) * self.split
+        if self.persistent:
+            return Variant(program, self.tokens, width, target.sms * self.resident, self.tokens, self.tokens)
+        return Variant(program, self.tokens, width, x_box=self.tokens)
 
 
 Tiling = Skinny | Tiled | Wgmma
@@ -181,11 +186,17 @@ def _program(
     kernel: str,
     problem: LinearProblem,
     target: Target,
-    tiling: dict[str, object],
+    tiling: dict[str, Any],
     tokens: int,
     threads: int,
     shared_bytes: int,
+    maps: int = 0,
 ) -> Program:
+    overlap = is_hopper(target) and kernel != "tiled"
+    if overlap:
+        # An overlapped launch fills whichever SMs free up first. Room for more blocks than the plan wants on one SM
+        # would spread the grid unevenly, at up to twice the time.
+        shared_bytes = max(shared_bytes, shared_budget(target, tiling["resident"] + 1) + 256)
     format = get_format(problem.format)
     weights = {"bits": format.bits, "group": format.group, "tile_bytes": format.tile_bytes}
     return Program(
@@ -194,8 +205,8 @@ def _program(
         template=f"linear/{kernel}.cu.j2",
         params=asdict(problem) | weights | tiling | {"shared_bytes": shared_bytes},
         target=target,
-        arguments=(_TENSOR_MAP, _TENSOR_MAP, _OPERANDS) if kernel == "wgmma" else (_OPERANDS,),
+        arguments=(_TENSOR_MAP,) * maps + (_OPERANDS,),
         threads=threads,
         shared_bytes=shared_bytes,
-        overlap=is_hopper(target) and kernel != "tiled",
+        overlap=overlap,
     )

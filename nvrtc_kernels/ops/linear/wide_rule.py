@@ -1,13 +1,53 @@
+"""The candidates for more than 32 rows, and estimates of their time. Only the estimates' order matters."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
 from ...jit.target import Target
+from ...quant.formats import ceil_div
 from .problem import LinearProblem
-from .tilings import Tiled, Wgmma
+from .skinny_rule import skinny_tiling
+from .tilings import Skinny, Tiled, Tiling, Wgmma, blocks_per_sm, is_hopper
 
 
-def wgmma_tiling(problem: LinearProblem, target: Target, bucket: int) -> Wgmma:
-    if bucket <= 128:
-        return Wgmma(2, 1, bucket, split=min(problem.chunks, 3))
-    return Wgmma(2, 1, 128 if problem.format == "fp8_block" else 256, staged=True, pair=2 if bucket > 512 else 1)
+def wide_tilings(problem: LinearProblem, target: Target, rows: int) -> Iterator[Tiling]:
+    if is_hopper(target):
+        yield from _wgmma_tilings(problem, target, rows)
+        return
+    yield skinny_tiling(problem, target, 32)  # without clusters, only this one splits K
+    for tiles, tokens, resident in ((2, 128, 2), (2, 64, 3), (1, 64, 4)):
+        stages = 2 if target.capability < 80 else 3
+        options = (Tiled(tiles, tokens, s, r) for r in range(resident, 0, -1) for s in range(stages, 1, -1))
+        yield from [tiling for tiling in options if tiling.fits(problem, target)][:1]
 
 
-def portable_tiling(problem: LinearProblem, target: Target, bucket: int) -> Tiled:
-    return Tiled(4, 1, 2, 64, 2 if target.capability < 80 else 3, 1)
+def _wgmma_tilings(problem: LinearProblem, target: Target, rows: int) -> Iterator[Wgmma]:
+    for groups, tokens, split in product((1, 2, 3), (64, 96, 128, 176, 256), (1, 2, 3, 4, 6, 8)):
+        tiling = Wgmma(groups, tokens, split)
+        if not tiling.fits(problem, target):
+            continue
+        wanted = blocks_per_sm(ceil_div(problem.tiles, tiling.tiles) * split * ceil_div(rows, tokens), split, target)
+        options = (replace(tiling, resident=resident) for resident in range(min(wanted, 4), 0, -1))
+        yield next(option for option in options if option.fits(problem, target))
+        if split == 1 and tokens >= 128 and (persistent := replace(tiling, persistent=True)).fits(problem, target):
+            yield persistent
+
+
+def wide_cost(tiling: Tiling, problem: LinearProblem, target: Target, rows: int) -> float:
+    """About nanoseconds on Hopper, to whose timings the constants were fitted."""
+    split = tiling.split if isinstance(tiling, Wgmma) else 1
+    row_blocks = ceil_div(problem.tiles, tiling.tiles * (4 if isinstance(tiling, Tiled) else 1))
+    blocks = blocks_per_sm(row_blocks * split * ceil_div(rows, tiling.tokens), split, target)
+    resident, waves = min(blocks, tiling.resident), ceil_div(blocks, tiling.resident)
+    if isinstance(tiling, Skinny):
+        return blocks * problem.chunks * (28 * tiling.tiles + 40) + 2000 * waves
+    if isinstance(tiling, Tiled):
+        return blocks * problem.chunks * tiling.tiles * (2.1 * tiling.tokens + 60) * (1 + 0.3 / resident) + 2000 * waves
+    groups, tokens = tiling.groups, tiling.tokens
+    # A warpgroup's time per chunk: its MMAs or, for few tokens, its decoding; stalls; its share of loading x.
+    per_chunk = max(tokens, 78) + 23 + 34 / (groups * resident) + 0.37 * tokens / groups
+    per_wave = (
+        0 if tiling.persistent else 2600 + groups * tokens * (6.3 if split > 1 else 3.7) + 190 * max(split - 2, 0)
+    )
+    return blocks * groups * ceil_div(problem.chunks, split) * per_chunk + waves * per_wave
