@@ -13,9 +13,13 @@ if TYPE_CHECKING:
     from .errors import KernelError as KernelError
     from .errors import UnsupportedError as UnsupportedError
     from .jit.stats import stats as stats
+    from .models.prewarm import prewarm as prewarm
+    from .ops.custom.op import CustomKernel as CustomKernel
+    from .ops.custom.problem import TensorArg as TensorArg
     from .ops.linear.explain import explain_linear as explain_linear
     from .ops.linear.module import QuantLinear as QuantLinear
     from .ops.linear.op import linear as linear
+    from .ops.linear.op import preload as preload
     from .quant.packed import PackedWeight as PackedWeight
     from .quant.packed import dequantize as dequantize
     from .quant.packed import pack_weight as pack_weight
@@ -30,9 +34,13 @@ _HOMES = {
     "KernelError": ".errors",
     "UnsupportedError": ".errors",
     "stats": ".jit.stats",
+    "prewarm": ".models.prewarm",
+    "CustomKernel": ".ops.custom.op",
+    "TensorArg": ".ops.custom.problem",
     "explain_linear": ".ops.linear.explain",
     "QuantLinear": ".ops.linear.module",
     "linear": ".ops.linear.op",
+    "preload": ".ops.linear.op",
     "PackedWeight": ".quant.packed",
     "dequantize": ".quant.packed",
     "pack_weight": ".quant.packed",

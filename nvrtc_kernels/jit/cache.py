@@ -4,84 +4,94 @@ import contextlib
 import hashlib
 import json
 import os
+import shlex
 import time
-import uuid
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
-from ..errors import CacheMissError
-from . import compiler, entry, settings, stats
-from .entry import Entry
+from ..errors import CacheMissError, KernelError
+from . import compiler, entry, files, settings, stats
+from .entry import Entry, Metadata
 from .program import Program
 from .render import render
+from .request import Request
 
-LOCK_SECONDS = 30.0
+LOCK_SECONDS = 20.0
+# A hit renews an entry's modification time if it is older than this, so that prune can tell what is in use.
+_RENEW_SECONDS = 3600
 _unwritable: set[Path] = set()
 
 
-def obtain(program: Program, *, force: bool = False) -> tuple[Entry, bool]:
-    """The program's entry, and whether this call compiled it. `force` ignores what is stored."""
-    source = render(program)
-    options = compiler.options_for(program.target)
-    key = hashlib.sha256(json.dumps([source, options, compiler.NVRTC_MAJOR]).encode()).hexdigest()[:32]
-    relative = Path(program.target.compile_arch, program.name, f"{program.label}-{key}.cubin")
-    if not force and (found := _find(relative, key)):
-        return found, False
-    if not settings.jit_allowed():
-        raise CacheMissError(f"{relative} is not in the cache, and NVRTC_KERNELS_JIT=0 forbids compiling it")
-    path = settings.cache_dir() / relative
-    with _lock(path):
-        if not force and (found := _find(relative, key)):
+class Slot:
+    """The place of one program in the caches."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.source = render(program)
+        self.options = list(compiler.options_for(program.target))
+        identity = json.dumps([self.source, self.options, compiler.NVRTC_MAJOR])
+        self.key = hashlib.sha256(identity.encode()).hexdigest()[:32]
+        self.name = f"{program.target.compile_arch}/{program.name}/{program.label}-{self.key}.cubin"
+
+    def find(self) -> Entry | None:
+        """Takes no lock and never loads NVRTC. A bad entry is a miss."""
+        writable = settings.cache_dir()
+        for root in (writable, *settings.read_only_caches()):
+            path = root / self.name
+            try:
+                found = entry.decode(files.read_regular(path, entry.MAX_BYTES), self.name)
+            except (OSError, ValueError):
+                continue
+            with contextlib.suppress(OSError):
+                if root is writable and time.time() - path.stat().st_mtime > _RENEW_SECONDS:
+                    os.utime(path)
+            stats.count(disk_hits=1)
+            return found
+        return None
+
+    def obtain(self, *, force: bool = False, must_store: bool = False) -> tuple[Entry, bool]:
+        """The entry, and whether this call compiled it. `force` ignores what is stored."""
+        if not force and (found := self.find()):
             return found, False
-        start = time.perf_counter()
-        compiled = compiler.compile_source(source, program.name, program.target)
-        stats.count(compiles=1, seconds=time.perf_counter() - start)
-        metadata = {
-            "key": key,
-            "source": source,
-            "options": options,
-            "nvrtc": compiled.nvrtc_version,
-            "log": compiled.log,
-        }
-        made = Entry(metadata, compiled.image)
-        _store(path, entry.encode(made))
-    return made, True
-
-
-def _find(relative: Path, key: str) -> Entry | None:
-    for root in (settings.cache_dir(), *settings.read_only_caches()):
-        with contextlib.suppress(OSError, ValueError):
-            found = entry.decode((root / relative).read_bytes())
-            if found.metadata.get("key") == key:
-                stats.count(disk_hits=1)
-                return found
-    return None
-
-
-@contextlib.contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    """Saves duplicate work and nothing else, so any failure to lock just goes on."""
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError, NotImplementedError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(filelock.FileLock(path.with_suffix(".lock"), timeout=LOCK_SECONDS))
-        yield
-
-
-def _store(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:
+        root = settings.cache_dir()
         with contextlib.suppress(OSError):
-            temporary.unlink()
-        if (root := settings.cache_dir()) not in _unwritable:
-            _unwritable.add(root)
-            warnings.warn(f"cannot write to the kernel cache {root} ({error}); kernels stay in memory", stacklevel=2)
+            files.make_folders(root, self.name)
+        path = root / self.name
+        with files.best_effort_lock(path.with_suffix(".lock"), LOCK_SECONDS):
+            if not force and (found := self.find()):
+                return found, False
+            made = self._compile()
+            try:
+                files.write_atomically(files.make_folders(root, self.name), entry.encode(made))
+            except OSError as error:
+                trouble = f"cannot write to the kernel cache {root} ({error.strerror})"
+                trouble += "; set NVRTC_KERNELS_CACHE_DIR to another folder"
+                if must_store:
+                    raise KernelError(trouble) from error
+                if root not in _unwritable:
+                    _unwritable.add(root)
+                    warnings.warn(f"{trouble}. Kernels stay in memory for now.", RuntimeWarning, stacklevel=2)
+        return made, True
+
+    def serve(self, request: Request | None, *, refused: bool = False) -> tuple[Entry, bool]:
+        """obtain() for a launch, which NVRTC_KERNELS_JIT governs. `refused`: the driver rejected the stored image."""
+        if settings.jit_allowed():
+            return self.obtain(force=refused)
+        if not refused and (found := self.find()):
+            return found, False
+        state = "was refused by the driver" if refused else "is not in the cache"
+        message = f"{self.name} {state}, and NVRTC_KERNELS_JIT=0 forbids compiling it."
+        if request:
+            message += (
+                f" Build it with:\nnvrtc-kernels prewarm{' --force' * refused} --spec {shlex.quote(request.to_json())}"
+            )
+        raise CacheMissError(message)
+
+    def _compile(self) -> Entry:
+        program, start = self.program, time.perf_counter()
+        made = compiler.compile_source(self.source, program.name, program.target)
+        stats.count(compiles=1, seconds=time.perf_counter() - start)
+        metadata = Metadata(
+            self.key, self.source, self.options, made.nvrtc_version, made.log, program.threads, program.shared_bytes
+        )
+        return Entry(metadata, made.image)

@@ -8,9 +8,12 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from ..errors import DriverError, UnsupportedError
-from . import settings
 from .compiler import NVRTC_MAJOR
-from .target import SHARED_BYTES, Target, arch_name, parse_arch
+from .target import Target, arch_name, narrow
+
+
+class NoDriverError(UnsupportedError):
+    """This machine has no NVIDIA driver at all."""
 
 
 def check(result: tuple[Any, ...], doing: str) -> Any:
@@ -20,15 +23,35 @@ def check(result: tuple[Any, ...], doing: str) -> Any:
     return result[1] if len(result) > 1 else None
 
 
-def _device(index: int) -> Any:
-    check(cu.cuInit(0), "initialise the CUDA driver")
-    version = check(cu.cuDriverGetVersion(), "read the driver's version")
-    if version // 1000 < NVRTC_MAJOR:
+def gpu_count() -> int:
+    """Opens the driver, or says why it cannot serve."""
+    try:
+        status = cu.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        raise NoDriverError("no NVIDIA driver is installed") from error
+    if status[0] == cu.CUresult.CUDA_ERROR_NO_DEVICE:
+        return 0
+    check(status, "initialise the CUDA driver")
+    if (version := cuda_version())[0] < NVRTC_MAJOR:
         raise UnsupportedError(
-            f"the driver supports CUDA {version // 1000}.{version % 1000 // 10}, but kernels are built with CUDA "
-            f"{NVRTC_MAJOR}; install NVIDIA driver 580 or later"
+            f"the driver supports CUDA {version[0]}.{version[1]}, but kernels are built with CUDA {NVRTC_MAJOR}; "
+            "install NVIDIA driver 580 or later"
         )
+    return int(check(cu.cuDeviceGetCount(), "count the GPUs"))
+
+
+def cuda_version() -> tuple[int, int]:
+    version = check(cu.cuDriverGetVersion(), "read the driver's version")
+    return version // 1000, version % 1000 // 10
+
+
+def _device(index: int) -> Any:
+    gpu_count()
     return check(cu.cuDeviceGet(index), f"open GPU {index}")
+
+
+def device_name(index: int) -> str:
+    return str(check(cu.cuDeviceGetName(256, _device(index)), f"query GPU {index}").split(b"\0")[0].decode())
 
 
 @cache
@@ -47,17 +70,7 @@ def current(index: int) -> Iterator[None]:
         cu.cuCtxPopCurrent()
 
 
-def current_target() -> Target:
-    """The target of torch's current GPU."""
-    import torch
-
-    if not torch.cuda.is_available():
-        raise UnsupportedError("torch sees no GPU here, so name the one to plan for, such as h100")
-    return device_target(torch.cuda.current_device())
-
-
 def device_target(index: int) -> Target:
-    """The target of a GPU in this machine, as NVRTC_KERNELS_ARCH narrows it."""
     device = _device(index)
 
     def attribute(name: str) -> int:
@@ -67,18 +80,25 @@ def device_target(index: int) -> Target:
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     if capability < 75:
         raise UnsupportedError(f"GPU {index} is sm_{capability}; kernels need sm_75 (Turing) or later")
-    own = Target(
-        arch_name(capability), attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-    )
-    if (forced := settings.forced_arch()) is None:
-        return own
+    sms, shared_bytes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    return narrow(Target(arch_name(capability), sms, shared_bytes))
+
+
+def local_targets() -> list[Target]:
+    """One for each kind of GPU in this machine."""
     try:
-        arch = parse_arch(forced)
-    except ValueError as error:
-        raise ValueError(f"NVRTC_KERNELS_ARCH: {error}") from None
-    if arch == own.arch:
-        return own
-    older = Target(arch, own.sms, min(own.shared_bytes, SHARED_BYTES[arch]), ptx=True)
-    if older.capability > min(capability, 89):
-        raise UnsupportedError(f"NVRTC_KERNELS_ARCH={forced}: code for {arch} cannot run on GPU {index} ({own.arch})")
-    return older
+        count = gpu_count()
+    except UnsupportedError as error:
+        raise ValueError(f"{error}, so name the GPU to plan for, such as h100") from error
+    if not count:
+        raise ValueError("this machine has no GPU, so name the one to plan for, such as h100")
+    return list(dict.fromkeys(device_target(index) for index in range(count)))
+
+
+def current_target() -> Target:
+    """The target of torch's current GPU."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise ValueError("torch sees no GPU here, so name the one to plan for, such as h100")
+    return device_target(torch.cuda.current_device())

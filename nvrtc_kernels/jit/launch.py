@@ -8,7 +8,8 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from ..errors import DriverError
-from . import cache, driver
+from . import driver
+from .cache import Slot
 from .program import Program
 from .request import Request
 
@@ -25,14 +26,17 @@ class Kernel:
         self._context = int(driver.primary_context(device))
         self._pack = struct.Struct("".join(program.arguments)).pack_into
         self._thread = threading.local()
-        stored, compiled = cache.obtain(program)
+        if request:
+            request.record()
+        slot = Slot(program)
+        stored, compiled = slot.serve(request)
         try:
             self._function = self._load(stored.image)
         except DriverError:
             if compiled:
                 raise
             # A stored image that this driver refuses is a miss.
-            self._function = self._load(cache.obtain(program, force=True)[0].image)
+            self._function = self._load(slot.serve(request, refused=True)[0].image)
 
     def _load(self, image: bytes) -> Any:
         name = self.program.name
@@ -43,16 +47,30 @@ class Kernel:
             driver.check(
                 cu.cuFuncSetAttribute(function, limit, self.program.shared_bytes), f"reserve shared memory for {name}"
             )
+        self._check_arguments(function)
         return function
 
-    def launch(self, blocks: int, stream: int, *arguments: object) -> None:
-        """Queues `blocks` blocks on the raw stream handle. Pointers are given as integers."""
+    def _check_arguments(self, function: Any) -> None:
+        """The driver copies as many bytes as the kernel declares, whatever the caller meant."""
+        declared: list[int] = []
+        while not (info := cu.cuFuncGetParamInfo(function, len(declared)))[0]:
+            declared.append(info[2])
+        if declared != (passed := [struct.calcsize(code) for code in self.program.arguments]):
+            raise TypeError(
+                f"{self.program.name} takes parameters of {declared} bytes, but its arguments have {passed}"
+            )
+
+    def launch(self, grid: int | tuple[int, int, int], stream: int, *arguments: object) -> None:
+        """Queues the grid on the raw stream handle. Pointers are given as integers."""
         try:
             call = self._thread.call
         except AttributeError:
             call = self._thread.call = _Call(self.program)
         config = call.config
-        config.gridDimX = blocks
+        if isinstance(grid, int):
+            config.gridDimX = grid
+        else:
+            config.gridDimX, config.gridDimY, config.gridDimZ = grid
         if stream != call.stream:
             config.hStream = cu.CUstream(stream)
             call.stream = stream

@@ -10,10 +10,11 @@ from .target import Target
 class Program:
     name: str  # the entry point, and the kernel's folder in the cache
     label: str  # the readable part of the cache entry's file name
-    template: str  # a path under templates/
+    template: str  # a path under templates/ or, if `inline`, the template itself
     params: Mapping[str, object]
     target: Target
     arguments: tuple[str, ...]  # one struct code per kernel parameter
     threads: int
     shared_bytes: int = 0
     overlap: bool = False  # the kernel waits for its predecessor itself, so its launch may overlap that one's end
+    inline: bool = False

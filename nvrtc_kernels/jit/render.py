@@ -6,8 +6,10 @@ Jinja's default delimiters collide with CUDA and PTX, so templates use ones that
 
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import jinja2
+from jinja2.sandbox import SandboxedEnvironment
 
 from ..errors import CompileError
 from .program import Program
@@ -21,30 +23,40 @@ def _literal(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
+_SYNTAX: dict[str, Any] = {
+    "variable_start_string": "${",
+    "variable_end_string": "}",
+    "block_start_string": "${%",
+    "block_end_string": "%}",
+    "comment_start_string": "${#",
+    "comment_end_string": "#}",
+    "line_statement_prefix": "#%",
+    "undefined": jinja2.StrictUndefined,
+    "finalize": _literal,
+    "keep_trailing_newline": True,
+}
+
+
 @cache
-def environment(*folders: Path) -> jinja2.Environment:
-    """Finds templates in `folders` first, then among the library's."""
-    return jinja2.Environment(
-        loader=jinja2.FileSystemLoader([*folders, TEMPLATES]),
-        variable_start_string="${",
-        variable_end_string="}",
-        block_start_string="${%",
-        block_end_string="%}",
-        comment_start_string="${#",
-        comment_end_string="#}",
-        line_statement_prefix="#%",
-        undefined=jinja2.StrictUndefined,
-        finalize=_literal,
-        keep_trailing_newline=True,
-        auto_reload=False,
-    )
+def _library(*folders: Path) -> jinja2.Environment:
+    return jinja2.Environment(loader=jinja2.FileSystemLoader([*folders, TEMPLATES]), auto_reload=False, **_SYNTAX)
 
 
 def render(program: Program, *folders: Path) -> str:
-    """The program's whole source. Besides its parameters, a template sees `name` and `capability`."""
+    """The program's whole source. Files in `folders` replace the library's of the same name.
+
+    Besides its parameters, a template sees `name` and `capability`.
+    """
     try:
-        template = environment(*folders).get_template(program.template)
+        if program.inline:
+            # A spec can carry a user's template, so it gets no access to Python or to files.
+            sandbox = SandboxedEnvironment(loader=jinja2.DictLoader({}), **_SYNTAX)
+            template = sandbox.from_string(program.template)
+        else:
+            template = _library(*folders).get_template(program.template)
         return template.render(program.params, name=program.name, capability=program.target.capability)
-    except jinja2.TemplateError as error:
+    except (jinja2.TemplateError, ArithmeticError, TypeError) as error:
         line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        raise CompileError(f"cannot render {program.template}{line}: {error}") from error
+        raise CompileError(
+            f"cannot render the template of {program.name}{line}: {type(error).__name__}: {error}"
+        ) from error

@@ -30,3 +30,9 @@ def jit_allowed() -> bool:
 def forced_arch() -> str | None:
     """An older architecture to plan for and run as PTX."""
     return os.environ.get("NVRTC_KERNELS_ARCH", "").strip() or None
+
+
+def record_file() -> Path | None:
+    """Where to note the kernels that this process uses."""
+    chosen = os.environ.get("NVRTC_KERNELS_RECORD")
+    return Path(chosen).expanduser() if chosen else None

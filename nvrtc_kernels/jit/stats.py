@@ -1,5 +1,6 @@
 """What this process has compiled and what it found on disk."""
 
+import os
 import threading
 from dataclasses import dataclass
 
@@ -24,3 +25,11 @@ def count(*, compiles: int = 0, disk_hits: int = 0, seconds: float = 0.0) -> Non
     global _total
     with _lock:
         _total = Stats(_total.compiles + compiles, _total.disk_hits + disk_hits, _total.compile_seconds + seconds)
+
+
+def _start_again() -> None:
+    global _lock, _total
+    _lock, _total = threading.Lock(), Stats()
+
+
+os.register_at_fork(after_in_child=_start_again)

@@ -1,7 +1,11 @@
 """What a plan may know about a GPU. Named GPUs let a machine without one build the same kernels."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from ..errors import UnsupportedError
+from . import settings
 
 # The most shared memory that one block can opt in to.
 SHARED_BYTES = {
@@ -43,6 +47,15 @@ class Target:
     shared_bytes: int
     ptx: bool = False  # build PTX, for a newer GPU than `arch` to run
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.arch, str) or not re.fullmatch(r"sm_[0-9]{2,3}a?", self.arch) or self.capability < 75:
+            raise ValueError(f"arch must be sm_75 or later, not {self.arch!r}")
+        for name, value, low, high in (("sms", self.sms, 1, 4096), ("shared_bytes", self.shared_bytes, 65_536, 2**20)):
+            if type(value) is not int or not low <= value <= high:
+                raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
+        if not isinstance(self.ptx, bool):
+            raise ValueError(f"ptx must be true or false, not {self.ptx!r}")
+
     @property
     def capability(self) -> int:
         """Compute capability as one number: 86 for sm_86, 120 for sm_120a."""
@@ -79,4 +92,29 @@ def gpu_target(name: str) -> Target:
     if (known := GPUS.get(name.strip().lower())) is None:
         raise ValueError(f"unknown GPU {name!r}; known: {', '.join(GPUS)}")
     arch, sms = known
-    return Target(arch, sms, SHARED_BYTES[arch])
+    return narrow(Target(arch, sms, SHARED_BYTES[arch]))
+
+
+def arch_targets(text: str, sms: Sequence[int] = ()) -> list[Target]:
+    """Every known GPU of an architecture, and those with the other SM counts."""
+    arch = parse_arch(text)
+    counts = dict.fromkeys([count for known, count in GPUS.values() if known == arch] + list(sms))
+    if not counts:
+        raise ValueError(f"no GPU of architecture {arch} is known by name, so give its SM count (--sms)")
+    return [Target(arch, count, SHARED_BYTES[arch]) for count in counts]
+
+
+def narrow(target: Target) -> Target:
+    """What a process on this GPU plans for, given NVRTC_KERNELS_ARCH."""
+    if (forced := settings.forced_arch()) is None:
+        return target
+    try:
+        arch = parse_arch(forced)
+    except ValueError as error:
+        raise ValueError(f"NVRTC_KERNELS_ARCH: {error}") from None
+    if arch == target.arch:
+        return target
+    older = Target(arch, target.sms, min(target.shared_bytes, SHARED_BYTES[arch]), ptx=True)
+    if older.capability > min(target.capability, 89):  # PTX for an "a" target runs on that architecture alone
+        raise UnsupportedError(f"NVRTC_KERNELS_ARCH={forced}: code for {arch} cannot run on a GPU of {target.arch}")
+    return older

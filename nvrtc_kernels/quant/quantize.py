@@ -58,7 +58,7 @@ def _e4m3(values: torch.Tensor) -> torch.Tensor:
 
 
 def _e2m1(values: torch.Tensor, *, mx: bool) -> torch.Tensor:
-    """Two codes per byte, saturating. As in ModelOpt, ties go to the even code, but for MX to the smaller, and 0 to -0."""
+    """Two codes per byte, saturating. As in ModelOpt, ties go to even; for MX, down, and 0 becomes -0."""
     magnitudes = values.abs()
     codes = (values <= 0 if mx else values < 0).to(torch.uint8) * 8
     for below, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):

@@ -1,16 +1,28 @@
 """nk.linear: the argument checks, the eager path, and the torch ops that tracing sees."""
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_packed
+from ..tracing import is_eager
 from .problem import LinearProblem
 from .reference import linear_reference
 from .runner import Runner
 
-_runners: dict[tuple[int, int, str, torch.dtype, bool, int], Runner] = {}
+
+@cache
+def _runner(n: int, k: int, format: str, dtype: torch.dtype, batch_invariant: bool, device: int) -> Runner:
+    return Runner(LinearProblem(n, k, format, DTYPE_NAMES[dtype], batch_invariant), device)
+
+
+def preload(w: PackedWeight, *, batch_invariant: bool = False) -> None:
+    """Loads every kernel that nk.linear can need for this weight, so that no later call compiles or reads the disk."""
+    require_packed(w)
+    if w.device.type == "cuda":
+        _runner(w._n, w._k, w._format, w._dtype, bool(batch_invariant), w.device.index).load_all()
 
 
 def linear(
@@ -22,8 +34,8 @@ def linear(
     """
     _check(x, w, bias, out)
     arguments = (w._tiles, w._scales, bias, w._format, w._n, bool(batch_invariant))
-    if not torch.compiler.is_compiling() and type(x) is Tensor and not torch._C._len_torch_dispatch_stack():
-        return _run(x, *arguments, out)  # nothing is tracing, so the dispatcher would only cost time
+    if is_eager(x):
+        return _run(x, *arguments, out)
     arguments = (*arguments[:2], None if bias is None else bias.detach(), *arguments[3:])
     if out is None:
         y: Tensor = torch.ops.nvrtc_kernels.linear(x.detach(), *arguments)
@@ -78,11 +90,9 @@ def _run(
     out: Tensor | None = None,
 ) -> Tensor:
     if x.is_cuda:
-        key = (n, x.shape[-1], format, x.dtype, batch_invariant, x.get_device())
-        if (runner := _runners.get(key)) is None:
-            problem = LinearProblem(n, x.shape[-1], format, DTYPE_NAMES[x.dtype], batch_invariant)
-            runner = _runners.setdefault(key, Runner(problem, x.get_device()))
-        return runner.run(x, tiles, scales, bias, out)
+        return _runner(n, x.shape[-1], format, x.dtype, batch_invariant, x.get_device()).run(
+            x, tiles, scales, bias, out
+        )
     y = (
         _shape_only(x, tiles, scales, bias, format, n)
         if x.is_meta

@@ -1,0 +1,1 @@
+"""The nvrtc-kernels command: argument parsing and printing."""

@@ -1,0 +1,114 @@
+"""The verbs that look after the cache."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nvrtc_kernels.jit import bundle, settings, upkeep
+
+from .text import AsJson, parse_age, parse_size, print_json, print_table
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")]
+
+
+def list_entries(as_json: AsJson = False) -> None:
+    """List the kernels in the writable and the read-only caches."""
+    entries = [stored.summary() for stored in upkeep.scan()]
+    if as_json:
+        print_json(entries)
+        return
+    if entries:
+        rows = [
+            (
+                e["key"][:12],
+                e["arch"],
+                e["kernel"],
+                e["label"],
+                e["bytes"],
+                time.strftime("%F", time.localtime(e["last_used"])),
+            )
+            for e in entries
+        ]
+        print_table(("key", "arch", "kernel", "shape", "bytes", "last used"), rows)
+    roots = ", ".join(map(str, [settings.cache_dir(), *settings.read_only_caches()]))
+    typer.echo(f"{len(entries)} kernels, {sum(entry['bytes'] for entry in entries) / 1e6:.1f} MB, in {roots}")
+
+
+def show(key: Annotated[str, typer.Argument(help="A key from `list`, or its start.")], as_json: AsJson = False) -> None:
+    """Print one kernel's options, registers, shared memory and source."""
+    details = upkeep.describe(key)
+    if as_json:
+        print_json(details)
+        return
+    source = details.pop("source")
+    for name, value in (details | {"options": " ".join(map(str, details["options"]))}).items():
+        typer.echo(f"// {name.replace('_', ' ')}: {'not known for PTX' if value is None else value}")
+    typer.echo(f"\n{source}")
+
+
+def verify(
+    fix: Annotated[bool, typer.Option("--fix", help="Remove the damaged entries of the writable cache.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check every entry's checksum. Fails if a damaged one remains."""
+    entries = upkeep.scan()
+    damaged = {stored: damage for stored in entries if (damage := stored.damage())}
+    removed = [stored for stored in damaged if fix and stored.root == settings.cache_dir()]
+    if removed:
+        upkeep.remove(removed)
+    if as_json:
+        details = [{"path": str(stored.path), "damage": damage} for stored, damage in damaged.items()]
+        print_json({"entries": len(entries), "damaged": details, "removed": len(removed)})
+    else:
+        for stored, damage in damaged.items():
+            typer.echo(f"{stored.path}: {damage}")
+        typer.echo(f"{len(entries)} entries, {len(damaged)} damaged, {len(removed)} removed")
+    raise typer.Exit(int(len(damaged) > len(removed)))
+
+
+def prune(
+    max_size: Annotated[
+        str | None, typer.Option(help="Keep the most recently used up to this size, such as 500MB.")
+    ] = None,
+    max_age: Annotated[
+        str | None, typer.Option("--max-age", "--older-than", help="Remove what was unused this long, such as 30d.")
+    ] = None,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove kernels from the writable cache by size and age."""
+    if max_size is None and max_age is None:
+        raise ValueError("give --max-size, --max-age or both; `clear` removes everything")
+    limits = None if max_size is None else parse_size(max_size), None if max_age is None else parse_age(max_age)
+    _remove(upkeep.choose_to_prune(*limits), dry_run, as_json)
+
+
+def clear(dry_run: DryRun = False, as_json: AsJson = False) -> None:
+    """Remove every kernel from the writable cache."""
+    _remove(upkeep.scan([settings.cache_dir()]), dry_run, as_json)
+
+
+def _remove(entries: list[upkeep.Stored], dry_run: bool, as_json: bool) -> None:
+    if not dry_run:
+        upkeep.remove(entries)
+    size = sum(stored.size for stored in entries)
+    if as_json:
+        print_json({"removed": len(entries), "bytes": size, "dry_run": dry_run})
+    else:
+        typer.echo(f"{'Would remove' if dry_run else 'Removed'} {len(entries)} kernels, {size / 1e6:.1f} MB")
+
+
+def export_bundle(file: Path, as_json: AsJson = False) -> None:
+    """Write all cached kernels into one checksummed file."""
+    count = bundle.export_bundle(file)
+    print_json({"kernels": count, "file": str(file)}) if as_json else typer.echo(f"Exported {count} kernels to {file}")
+
+
+def import_bundle(file: Path, as_json: AsJson = False) -> None:
+    """Add an exported file's kernels to the writable cache: all of them, or none."""
+    count, root = bundle.import_bundle(file), settings.cache_dir()
+    print_json({"kernels": count, "cache": str(root)}) if as_json else typer.echo(
+        f"Imported {count} kernels into {root}"
+    )

@@ -1,0 +1,97 @@
+"""The prewarm verb."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from nvrtc_kernels.jit import settings
+from nvrtc_kernels.jit.target import GPUS
+from nvrtc_kernels.models.layers import Layer, Listing
+from nvrtc_kernels.models.presets import PRESETS
+from nvrtc_kernels.models.prewarm import Job, PrewarmReport, choose_targets, model_listing
+from nvrtc_kernels.models.spec import read_spec
+from nvrtc_kernels.quant.formats import FORMATS
+
+from .text import AsJson, parse_shape, print_json, print_table, split_commas
+
+_UNTESTED = "Only Hopper's kernels have run on their own hardware."
+
+
+def prewarm(
+    model: Annotated[
+        str | None, typer.Option(help=f"A folder, config file, Hub id or preset ({', '.join(PRESETS)}).")
+    ] = None,
+    shape: Annotated[list[str] | None, typer.Option(metavar="NxK", help="One linear layer. Repeatable.")] = None,
+    spec: Annotated[list[str] | None, typer.Option(metavar="FILE|JSON", help="Recorded requests. Repeatable.")] = None,
+    gpu: Annotated[
+        list[str] | None, typer.Option(help=f"{', '.join(GPUS)}. Default: this machine's. {_UNTESTED}")
+    ] = None,
+    arch: Annotated[list[str] | None, typer.Option(help="Every known GPU of an architecture, such as sm_86.")] = None,
+    sms: Annotated[list[int] | None, typer.Option(help="A further SM count for --arch.")] = None,
+    tp: Annotated[list[int] | None, typer.Option(help="Tensor-parallel ranks. Repeatable. Default: 1.")] = None,
+    expert_parallel: Annotated[
+        bool, typer.Option("--expert-parallel", "--ep", help="Ranks hold whole experts.")
+    ] = False,
+    format: Annotated[
+        str | None, typer.Option(help=f"{', '.join(FORMATS)}. Default: the model's own, or nvfp4.")
+    ] = None,
+    dtype: Annotated[list[str] | None, typer.Option(help="bf16 or fp16. Default: bf16, and fp16 on Turing.")] = None,
+    ops: Annotated[list[str] | None, typer.Option(help="Only these ops, separated by commas.")] = None,
+    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Cover such calls too.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Build again what is cached.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the layers and build nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Build kernels ahead of serving. Needs no GPU."""
+    if (model is not None) + bool(shape) + bool(spec) != 1:
+        raise ValueError("give one of --model, --shape and --spec")
+    if spec and any((gpu, arch, sms, format, dtype, ops, batch_invariant)):
+        raise ValueError("a spec names its own GPU, format and options, so it takes only --force, --dry-run and --json")
+    if model is None and (tp or expert_parallel):
+        raise ValueError("--tp and --expert-parallel cut a --model; with --shape, give the shard's own shape")
+    job = Job()
+    if spec:
+        job.add_requests(request for each in spec for request in read_spec(each))
+    else:
+        format = format and format.lower()
+        if model is None:
+            listing = Listing(
+                {Layer("linear", format or "nvfp4", *parse_shape(text)): set() for text in split_commas(shape)}
+            )
+        else:
+            listing = model_listing(model, tp or [], expert_parallel, format)
+        targets = choose_targets(split_commas(gpu), split_commas(arch), sms or [])
+        job.add_listing(listing, targets, split_commas(dtype), split_commas(ops), batch_invariant)
+
+    columns = "Compiling", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", visible=False)
+        report = job.run(
+            force=force,
+            dry_run=dry_run,
+            progress=lambda done, total: bar.update(task, completed=done, total=total, visible=True),
+        )
+    print_json(asdict(report)) if as_json else _print_report(report, dry_run)
+    for skipped in report.skipped:
+        typer.echo(f"error: no kernel for {', '.join(skipped['layers'])}: {skipped['reason']}", err=True)
+    raise typer.Exit(int(bool(report.skipped)))
+
+
+def _print_report(report: PrewarmReport, dry_run: bool) -> None:
+    rows = [
+        (
+            s["op"],
+            s.get("format", ""),
+            f"{s['n']} x {s['k']}" if "n" in s else s["name"],
+            ", ".join(s.get("layers", ())),
+        )
+        for s in report.shapes
+    ]
+    print_table(("op", "format", "N x K", "layers"), rows)
+    for note in report.notes:
+        typer.echo(f"note: {note}")
+    built = f"{report.kernels - report.cached} to compile" if dry_run else f"{report.compiled} compiled"
+    typer.echo(f"{report.kernels} kernels: {built}, {report.cached} cached, in {settings.cache_dir()}")

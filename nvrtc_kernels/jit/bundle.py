@@ -1,0 +1,104 @@
+"""One file that carries a cache.
+
+Format: magic, format version, number of entries; each entry's name length, length, name and file; SHA-256 of all
+that. Nothing is compressed, so nothing can unpack to more than the file's size.
+"""
+
+import contextlib
+import hashlib
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from ..errors import KernelError
+from . import entry, files, settings, upkeep
+
+VERSION = 1
+MAX_BYTES = 4 << 30
+_MAGIC = b"NVRTCBDL"
+_HEADER = struct.Struct("<8sII")
+_RECORD = struct.Struct("<HI")
+
+
+def export_bundle(path: Path) -> int:
+    """Writes every entry that a lookup would find, and returns their number."""
+    scanned = upkeep.scan()
+    sound = {stored.name: stored for stored in reversed(scanned) if not stored.damage()}
+    if damaged := [stored for stored in scanned if stored.name not in sound]:
+        raise KernelError(f"{damaged[0].path} is damaged; `nvrtc-kernels verify --fix` removes damaged entries")
+    if not sound:
+        raise KernelError(f"the cache {settings.cache_dir()} is empty, so there is nothing to export")
+    if not path.parent.is_dir() or path.is_dir():
+        raise KernelError(f"cannot write {path}: it must name a file in an existing folder")
+    checksum = hashlib.sha256()
+    with files.temporary_beside(path) as temporary:
+        with files.create_durably(temporary) as file:
+
+            def write(data: bytes) -> None:
+                checksum.update(data)
+                file.write(data)
+
+            write(_HEADER.pack(_MAGIC, VERSION, len(sound)))
+            for name, stored in sorted(sound.items()):
+                data = files.read_regular(stored.path, entry.MAX_BYTES)
+                write(_RECORD.pack(len(name), len(data)) + name.encode() + data)
+            file.write(checksum.digest())
+            if file.tell() > MAX_BYTES:
+                raise KernelError(f"the bundle would pass the limit of {MAX_BYTES >> 20} MiB; prune the cache first")
+        temporary.replace(path)
+    return len(sound)
+
+
+def import_bundle(path: Path) -> int:
+    """Adds a bundle's entries to the writable cache, all or none, and returns their number."""
+    try:
+        with files.open_regular(path, MAX_BYTES) as file, contextlib.ExitStack() as cleanup:
+            count = sum(1 for _ in read_records(file))  # a bad bundle does not even leave folders
+            file.seek(0)
+            staged = []
+            for name, data in read_records(file):
+                place = files.make_folders(settings.cache_dir(), name)
+                if not place.parent.resolve().is_relative_to(settings.cache_dir().resolve()):
+                    raise ValueError(f"{place.parent} is a link that leads out of the cache")
+                temporary = cleanup.enter_context(files.temporary_beside(place))
+                with files.create_durably(temporary) as copy:
+                    copy.write(data)
+                staged.append((temporary, place))
+            for temporary, place in staged:
+                temporary.replace(place)
+    except ValueError as error:
+        raise KernelError(f"cannot import {path}: {error}. Nothing was imported.") from error
+    return count
+
+
+def read_records(file: BinaryIO) -> Iterator[tuple[str, bytes]]:
+    """Each entry's name and file. Raises ValueError at the first damage, which may be the final checksum."""
+    checksum = hashlib.sha256()
+
+    def read(size: int) -> bytes:
+        if len(data := file.read(size)) < size:
+            raise ValueError("the bundle is cut short")
+        checksum.update(data)
+        return data
+
+    magic, version, count = _HEADER.unpack(read(_HEADER.size))
+    if magic != _MAGIC:
+        raise ValueError("not a kernel bundle")
+    if version != VERSION:
+        raise ValueError(f"bundle format {version}; this release reads format {VERSION}")
+    for _ in range(count):
+        name_size, size = _RECORD.unpack(read(_RECORD.size))
+        name = read(name_size).decode("ascii", errors="replace")
+        if not entry.NAME.fullmatch(name):
+            raise ValueError(f"{name[:200]!r} is not the name of a cache entry")
+        if size > entry.MAX_BYTES:
+            raise ValueError(f"{name} is larger than the limit of {entry.MAX_BYTES >> 20} MiB")
+        data = read(size)
+        try:
+            entry.decode(data, name)
+        except ValueError as error:
+            raise ValueError(f"{name} is damaged: {error}") from error
+        yield name, data
+    if file.read(checksum.digest_size + 1) != checksum.digest():
+        raise ValueError("the bundle's checksum does not match")

@@ -1,0 +1,199 @@
+"""The linear layers of the model families that we know, from their configs."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..quant.formats import MAX_DIM
+from .json_files import field, strings
+from .projections import Group, Projection, Span, column, row
+
+MAX_LAYERS = 1024
+MAX_EXPERTS = 4096
+
+
+class Config:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+        self.type: str = values["model_type"].lower()
+        self.hidden = self.size("hidden_size")
+
+    def size(self, name: str, default: int | None = None, most: int = MAX_DIM) -> int:
+        """Positive, unless the default is 0."""
+        value = default if self.values.get(name) is None else self.values[name]
+        if value is None:
+            raise ValueError(f"the config has no {name}, which a {self.type} model needs")
+        least = 0 if default == 0 else 1
+        if type(value) is not int or not least <= value <= most:
+            raise ValueError(f"the config's {name} must be an integer from {least} to {most}, not {str(value)[:80]!r}")
+        return value
+
+    def layers(self, extra: str = "") -> Iterator[tuple[int, str]]:
+        """Each layer's index and module. `extra` counts the layers that predict further tokens."""
+        count = self.size("num_hidden_layers", most=MAX_LAYERS) + (self.size(extra, 0, MAX_LAYERS) if extra else 0)
+        return ((index, f"model.layers.{index}") for index in range(count))
+
+
+def _attention(c: Config, module: str, gated: bool = False) -> Iterator[Group]:
+    heads = c.size("num_attention_heads")
+    dim = c.size("head_dim", c.values.get("attention_head_dim") or c.hidden // heads)
+    kv = Span(c.size("num_key_value_heads", heads), dim, replicable=True)
+    q = column("q_proj", c.hidden, Span(heads, 2 * dim if gated else dim))
+    yield Group(module, (q, column("k_proj", c.hidden, kv), column("v_proj", c.hidden, kv)), "qkv_proj")
+    yield Group(module, (row("o_proj", c.hidden, Span(heads, dim)),))
+
+
+def _mlp(module: str, hidden: int, width: int, *, gated: bool = True, experts: int = 0) -> Iterator[Group]:
+    ups = tuple(column(name, hidden, Span(width)) for name in (("gate_proj", "up_proj") if gated else ("up_proj",)))
+    yield Group(module, ups, "gate_up_proj" if gated else "", experts)
+    yield Group(module, (row("down_proj", hidden, Span(width)),), "", experts)
+
+
+def _routed(
+    c: Config, module: str, experts: int, width: int, *, hidden: int = 0, gated: bool = True
+) -> Iterator[Group]:
+    yield Group(module, (Projection("gate", experts, c.hidden, by_default=False),))
+    yield from _mlp(f"{module}.experts", hidden or c.hidden, width, gated=gated, experts=experts)
+
+
+def _qwen_mlp(c: Config, module: str, index: int) -> Iterator[Group]:
+    experts = c.size("num_experts", 0, MAX_EXPERTS)
+    if (
+        not experts
+        or index in field(c.values, "mlp_only_layers", list, [])
+        or (index + 1) % c.size("decoder_sparse_step", 1)
+    ):
+        yield from _mlp(module, c.hidden, c.size("intermediate_size"))
+        return
+    yield from _routed(c, module, experts, c.size("moe_intermediate_size"))
+    if shared := c.size("shared_expert_intermediate_size", 0):
+        yield from _mlp(f"{module}.shared_expert", c.hidden, shared)
+
+
+def _llama_or_qwen(c: Config) -> Iterator[Group]:
+    for index, layer in c.layers():
+        yield from _attention(c, f"{layer}.self_attn")
+        yield from _qwen_mlp(c, f"{layer}.mlp", index)
+
+
+def _gated_delta(c: Config, module: str) -> Iterator[Group]:
+    key = Span(c.size("linear_num_key_heads"), c.size("linear_key_head_dim"))
+    value = Span(c.size("linear_num_value_heads"), c.size("linear_value_head_dim"))
+    gate = Span(value.units)
+    if c.type == "qwen3_next":  # stored fused
+        yield Group(module, (column("in_proj_qkvz", c.hidden, key, key, value, value),))
+        yield Group(module, (column("in_proj_ba", c.hidden, gate, gate),))
+    else:
+        yield Group(
+            module,
+            (column("in_proj_qkv", c.hidden, key, key, value), column("in_proj_z", c.hidden, value)),
+            "in_proj_qkvz",
+        )
+        yield Group(module, (column("in_proj_b", c.hidden, gate), column("in_proj_a", c.hidden, gate)), "in_proj_ba")
+    yield Group(module, (row("out_proj", c.hidden, value),))
+
+
+def _qwen_hybrid(c: Config) -> Iterator[Group]:
+    kinds, gated = strings(c.values, "layer_types"), field(c.values, "attn_output_gate", bool, True)
+    for index, layer in c.layers():
+        linear = (
+            kinds[index] == "linear_attention"
+            if index < len(kinds)
+            else (index + 1) % c.size("full_attention_interval", 4)
+        )
+        yield from _gated_delta(c, f"{layer}.linear_attn") if linear else _attention(c, f"{layer}.self_attn", gated)
+        yield from _qwen_mlp(c, f"{layer}.mlp", index)
+    for index in range(c.size("mtp_num_hidden_layers", 0, MAX_LAYERS)):
+        yield from _attention(c, f"mtp.layers.{index}.self_attn", gated)
+        yield from _qwen_mlp(c, f"mtp.layers.{index}.mlp", index)
+
+
+def _nemotron_mixer(c: Config, module: str, kind: str) -> Iterator[Group]:
+    if kind in ("M", "mamba", "linear_attention"):
+        inner = Span(c.size("mamba_num_heads"), c.size("mamba_head_dim"))
+        state = Span(c.size("n_groups"), c.size("ssm_state_size"), replicable=True)
+        yield Group(module, (column("in_proj", c.hidden, inner, inner, state, state, Span(inner.units)),))
+        yield Group(module, (row("out_proj", c.hidden, inner),))
+    elif kind in ("*", "attention", "full_attention"):
+        yield from _attention(c, module)
+    elif kind in ("-", "mlp"):
+        yield from _mlp(module, c.hidden, c.size("intermediate_size"), gated=False)
+    elif kind in ("E", "moe"):
+        latent, experts = c.size("moe_latent_size", 0), c.size("n_routed_experts", most=MAX_EXPERTS)
+        yield from _routed(c, module, experts, c.size("moe_intermediate_size"), hidden=latent, gated=False)
+        yield from _mlp(
+            f"{module}.shared_experts", c.hidden, c.size("moe_shared_expert_intermediate_size"), gated=False
+        )
+        if latent:
+            yield Group(
+                module,
+                (Projection("fc1_latent_proj", latent, c.hidden), Projection("fc2_latent_proj", c.hidden, latent)),
+            )
+    else:
+        raise ValueError(f"the config has a Nemotron-H layer of unknown kind {kind!r}")
+
+
+def _nemotron_h(c: Config) -> Iterator[Group]:
+    for root, prefix in (("model", ""), ("mtp", "mtp_")):
+        kinds = field(c.values, f"{prefix}hybrid_override_pattern", str, "") or strings(
+            c.values, f"{prefix}layers_block_type"
+        )
+        if not (root == "mtp" or kinds) or len(kinds) > MAX_LAYERS:
+            raise ValueError(f"the config's {prefix}hybrid_override_pattern must list from 1 to {MAX_LAYERS} layers")
+        for index, kind in enumerate(kinds):
+            yield from _nemotron_mixer(c, f"{root}.layers.{index}.mixer", kind)
+
+
+def _latent_attention(c: Config, module: str) -> Iterator[Group]:
+    heads, plain, rotary, value = map(
+        c.size, ("num_attention_heads", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    )
+    q_rank, kv_rank = c.size("q_lora_rank", 0), c.size("kv_lora_rank")
+    kv_a = Projection("kv_a_proj_with_mqa", kv_rank + rotary, c.hidden)
+    yield (
+        Group(module, (Projection("q_a_proj", q_rank, c.hidden), kv_a), "fused_qkv_a_proj")
+        if q_rank
+        else Group(module, (kv_a,))
+    )
+    q = column("q_b_proj" if q_rank else "q_proj", q_rank or c.hidden, Span(heads, plain + rotary))
+    yield Group(
+        module,
+        (q, column("kv_b_proj", kv_rank, Span(heads, plain + value)), row("o_proj", c.hidden, Span(heads, value))),
+    )
+
+
+def _deepseek(c: Config) -> Iterator[Group]:
+    experts = c.size("n_routed_experts", 0, MAX_EXPERTS)
+    for index, layer in c.layers("num_nextn_predict_layers"):
+        yield from _latent_attention(c, f"{layer}.self_attn")
+        if not experts or index < c.size("first_k_dense_replace", 0) or index % c.size("moe_layer_freq", 1):
+            yield from _mlp(f"{layer}.mlp", c.hidden, c.size("intermediate_size"))
+            continue
+        yield from _routed(c, f"{layer}.mlp", experts, c.size("moe_intermediate_size"))
+        if shared := c.size("n_shared_experts", 0):
+            yield from _mlp(f"{layer}.mlp.shared_experts", c.hidden, shared * c.size("moe_intermediate_size"))
+
+
+def _gpt_oss(c: Config) -> Iterator[Group]:
+    for _, layer in c.layers():
+        yield from _attention(c, f"{layer}.self_attn")
+        experts = c.size("num_local_experts", most=MAX_EXPERTS)
+        yield from _mlp(f"{layer}.mlp.experts", c.hidden, c.size("intermediate_size"), experts=experts)
+
+
+FAMILIES: dict[str, Callable[[Config], Iterator[Group]]] = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe"), _llama_or_qwen),
+    **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), _qwen_hybrid),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k2"), _deepseek),
+    "nemotron_h": _nemotron_h,
+    "gpt_oss": _gpt_oss,
+}
+
+
+def family_groups(values: dict[str, Any], tp: int) -> list[Group]:
+    """For a config whose model_type is in FAMILIES."""
+    c = Config(values)
+    vocab, tied = c.size("vocab_size"), field(values, "tie_word_embeddings", bool, False)
+    # Engines pad the vocabulary to a multiple of 64; transformers does not.
+    sizes = dict.fromkeys([vocab + -vocab % 64, *([vocab] if tp == 1 else [])])
+    heads = tuple(Projection("lm_head", (Span(size),), c.hidden, by_default=not tied) for size in sizes)
+    return [*FAMILIES[c.type](c), Group("", heads)]

@@ -1,0 +1,138 @@
+"""A model's quantised layers, with the shapes in which an engine runs them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ..errors import UnsupportedError
+from ..quant.formats import FORMATS, FP8_BLOCK, check_shape, get_format
+from .families import FAMILIES, family_groups
+from .headers import Found, header_groups, read_headers
+from .names import Rules
+from .projections import Group, Projection
+from .schemes import Scheme, read_scheme, uniform_scheme
+from .sources import Source
+
+
+@dataclass(frozen=True)
+class Layer:
+    op: str
+    format: str
+    n: int
+    k: int
+    experts: int = 0  # on one rank
+
+
+@dataclass
+class Listing:
+    """Every quantised layer is in one of the two. Names have * for each number."""
+
+    layers: dict[Layer, set[str]] = field(default_factory=dict)
+    skipped: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # by op and reason
+
+    def skip(self, names: Iterable[str], reason: str, op: str = "linear") -> None:
+        for name in names:
+            self.skipped.setdefault((op, reason), set()).add(_without_numbers(name))
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
+
+
+def list_layers(
+    source: Source, tps: Iterable[int], expert_parallel: bool = False, format: str | None = None
+) -> Listing:
+    """`format` stands in for the model's own quantisation: every ordinary linear layer gets it."""
+    config, listing = source.text_config, Listing()
+    model_type = config.get("model_type")
+    known = isinstance(model_type, str) and model_type.lower() in FAMILIES
+    scheme = uniform_scheme(get_format(format).name) if format else read_scheme(source)
+    in_files = read_headers(source.folder) if source.folder and not format else {}
+    if not known and not in_files:
+        raise UnsupportedError(
+            f"model_type {model_type!r} is not one of {', '.join(FAMILIES)}, and no safetensors file beside the config "
+            "has quantised layers; give the quantised checkpoint's folder, or each shape with --shape"
+        )
+    for tp in tps:
+        lister = _Lister(listing, tp, expert_parallel)
+        if known and scheme:
+            for group in family_groups(config, tp):
+                lister.add(group, scheme)
+        _add_from_headers(lister, {name: found for name, found in in_files.items() if name not in lister.seen}, source)
+    if known and scheme and not in_files:
+        listing.skip(
+            scheme.listed.unused(), f"no such layer is known in a {model_type} model; give the checkpoint's folder"
+        )
+        if "vision_config" in config and not format and scheme.format_of("model.visual.blocks.0.attn.qkv"):
+            listing.skip(
+                ["model.visual.*"], "the vision tower's shapes are only in the weights; give the checkpoint's folder"
+            )
+    if not listing.layers and not listing.skipped:
+        raise UnsupportedError(
+            "the model's config names no quantised layer; to plan for a quantised copy of it, give --format"
+        )
+    return listing
+
+
+def _add_from_headers(lister: "_Lister", found: dict[str, Found], source: Source) -> None:
+    scheme = Scheme(None, Rules({name: layer.format for name, layer in found.items()}), Rules({}))
+    for group, cut_is_known in header_groups(found, source.text_config):
+        if cut_is_known or lister.tp == 1:
+            lister.add(group, scheme)
+        else:
+            lister.listing.skip(
+                [group.path(group.parts[0].name)], "how an engine cuts it is unknown; give its shard with --shape"
+            )
+
+
+class _Lister:
+    """Adds groups to a listing for one size of tensor parallelism."""
+
+    def __init__(self, listing: Listing, tp: int, expert_parallel: bool) -> None:
+        self.listing, self.tp, self.expert_parallel = listing, tp, expert_parallel
+        self.seen: set[str] = set()
+
+    def add(self, group: Group, scheme: Scheme) -> None:
+        combinations: dict[tuple[str | None, ...], None] = {}
+        for prefix in [f"{expert}." for expert in range(group.experts)] or [""]:
+            names = [group.path(prefix + part.name) for part in group.parts]
+            formats = tuple(
+                scheme.format_of(name, by_default=part.by_default)
+                for name, part in zip(names, group.parts, strict=True)
+            )
+            self.seen.update(name for name, format in zip(names, formats, strict=True) if format)
+            combinations[formats] = None
+        for formats in combinations:
+            fuses = bool(group.fused) and len(set(formats)) == 1
+            if fuses and formats[0]:
+                self._add_layer(group, group.fused, group.parts, formats[0])
+            for part, format in zip(group.parts, formats, strict=True):
+                if format and not (fuses and group.experts):  # experts only ever run fused
+                    self._add_layer(group, part.name, (part,), format)
+
+    def _add_layer(self, group: Group, leaf: str, parts: tuple[Projection, ...], format: str) -> None:
+        name, op = _without_numbers(group.path(leaf)), "moe" if group.experts else "linear"
+        if format not in FORMATS:
+            self.listing.skip([name], f"{format} is not supported", op)
+            return
+        by_expert = bool(group.experts) and self.expert_parallel
+        try:
+            shapes = [_shard(part, 1 if by_expert else self.tp, format) for part in parts]
+            if by_expert and group.experts % self.tp:
+                raise ValueError(f"its {group.experts} experts do not divide among {self.tp} ranks")
+            n, k = sum(n for n, _ in shapes), shapes[0][1]
+            check_shape(n, k, FORMATS[format])
+        except ValueError as error:
+            self.listing.skip([name], f"at tp={self.tp}, {error}", op)
+            return
+        layer = Layer(op, format, n, k, group.experts // (self.tp if by_expert else 1))
+        self.listing.layers.setdefault(layer, set()).add(name)
+
+
+def _shard(part: Projection, tp: int, format: str) -> tuple[int, int]:
+    blocks = (FP8_BLOCK, FP8_BLOCK) if format == "fp8_block" else (1, FORMATS[format].group or 1)
+    shard = part.shape(tp)
+    for axis, size, whole, block in zip("NK", shard, part.shape(1), blocks, strict=True):
+        if size != whole and size % block:
+            raise ValueError(f"{axis} = {size} cuts a {format} scale block of {block}")
+    return shard

@@ -1,0 +1,127 @@
+"""Which format each layer has, from ModelOpt's, compressed-tensors' or a native FP8 or MXFP4 config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UnsupportedError
+from ..quant.formats import FORMATS, FP8_BLOCK
+from .json_files import field, strings
+from .names import Rules
+from .sources import Source
+
+# Names match exactly: NVFP4_AWQ and W4A8_NVFP4_FP8 are other formats.
+_ALGORITHMS = {
+    "NVFP4": "nvfp4",
+    "W4A16_NVFP4": "nvfp4",
+    "FP8": "fp8",
+    "FP8_PER_CHANNEL_PER_TOKEN": "fp8",
+    "FP8_PB_WO": "fp8_block",
+    "FP8_BLOCK_SCALES": "fp8_block",
+    "MXFP4": "mxfp4",
+    "W4A16_MXFP4": "mxfp4",
+    "MXFP8": "mxfp8",
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A format is one of FORMATS, or else the description of one that no kernel has."""
+
+    default: str | None  # of the ordinary linear layers
+    listed: Rules[str]
+    excluded: Rules[bool]
+    covers_head: bool = True  # whether `default` applies to lm_head
+
+    def format_of(self, name: str, *, by_default: bool = True) -> str | None:
+        listed = self.listed.get(name)
+        format = listed or (self.default if by_default and (self.covers_head or name != "lm_head") else None)
+        return None if format is None or self.excluded.get(name) else format
+
+
+def uniform_scheme(format: str) -> Scheme:
+    return Scheme(format, Rules({}), Rules({}))
+
+
+def read_scheme(source: Source) -> Scheme | None:
+    """None if the configs describe no quantised weights."""
+    inline = field(source.config, "quantization_config", dict, None) or field(
+        source.text_config, "quantization_config", dict, None
+    )
+    inline = inline or field(source.config, "compression_config", dict, {})
+    method = field(inline, "quant_method", str, "").lower()
+    parts = [
+        field(source.quant_config, "quantization", dict, source.quant_config),
+        field(inline, "quantization", dict, inline),
+    ]
+    if any(part.get("weight_scale_encoding") for part in parts):
+        raise UnsupportedError("the checkpoint sets weight_scale_encoding; compressed scales are not supported")
+    lists = ("exclude_modules", "ignore", "modules_to_not_convert", "ignored_layers")
+    excluded = Rules({name: True for part in parts for key in lists for name in strings(part, key)})
+
+    algorithms = {algorithm.upper(): part for part in parts[::-1] if (algorithm := field(part, "quant_algo", str, ""))}
+    formats = {name if name == "MIXED_PRECISION" else _modelopt_format(part) for name, part in algorithms.items()}
+    if len(formats) > 1:
+        raise ValueError(f"config.json and hf_quant_config.json disagree on quant_algo: {' and '.join(algorithms)}")
+    if formats == {"MIXED_PRECISION"}:
+        layers = {
+            name: entry for part in parts[::-1] for name, entry in field(part, "quantized_layers", dict, {}).items()
+        }
+        if not layers:
+            raise ValueError("quant_algo is MIXED_PRECISION, but no quantized_layers are listed")
+        listed = Rules({name: _modelopt_format(field(layers, name, dict, {})) for name in layers})
+        if method == "fp8":  # ModelOpt requantised part of a native FP8 model, and what it ignored is still FP8
+            return Scheme(_native_fp8_format(inline), listed, Rules({}), covers_head=False)
+        return Scheme(None, listed, excluded)
+    if formats:
+        return Scheme(_supported(formats.pop()), Rules({}), excluded)
+    if groups := field(inline, "config_groups", dict, {}):
+        targets: dict[str, str] = {}
+        for group in (field(groups, name, dict, {}) for name in groups):
+            if weights := field(group, "weights", dict, None):
+                targets |= dict.fromkeys(strings(group, "targets"), _group_format(weights))
+        return Scheme(targets.pop("Linear", None), Rules(targets), excluded)
+    if method in ("fp8", "mxfp4"):
+        format = _native_fp8_format(inline) if method == "fp8" else method
+        return Scheme(_supported(format), Rules({}), excluded, covers_head=False)
+    if method not in ("", "modelopt", "compressed-tensors"):
+        raise UnsupportedError(
+            f"quant_method {method} is not supported; ModelOpt, compressed-tensors, fp8 and mxfp4 are"
+        )
+    return None
+
+
+def _supported(format: str) -> str:
+    if format not in FORMATS:
+        raise UnsupportedError(f"{format} is not supported; the supported algorithms are {', '.join(_ALGORITHMS)}")
+    return format
+
+
+def _modelopt_format(entry: dict[str, Any]) -> str:
+    algorithm = field(entry, "quant_algo", str, "").upper()
+    if (format := _ALGORITHMS.get(algorithm)) is None:
+        return f"quant_algo {algorithm or 'null'}"
+    expected = FP8_BLOCK if format == "fp8_block" else FORMATS[format].group
+    if expected and (group := field(entry, "group_size", int, expected)) != expected:
+        return f"quant_algo {algorithm} with group_size {group}"
+    return format
+
+
+def _native_fp8_format(config: dict[str, Any]) -> str:
+    if (encoding := field(config, "fmt", str, "e4m3").lower()) != "e4m3":
+        return f"FP8 with fmt {encoding}"
+    if (block := config.get("weight_block_size")) is None:
+        return "fp8"
+    return "fp8_block" if block == [FP8_BLOCK, FP8_BLOCK] else f"FP8 with weight_block_size {block}"
+
+
+def _group_format(weights: dict[str, Any]) -> str:
+    kind, bits = field(weights, "type", str, "int").lower(), field(weights, "num_bits", int, 8)
+    group, block = field(weights, "group_size", int, 0), weights.get("block_structure")
+    if kind == "float" and block is not None:
+        if bits == 8 and block in ([FP8_BLOCK, FP8_BLOCK], "128x128"):
+            return "fp8_block"
+    elif kind == "float":
+        for format in FORMATS.values():
+            if (format.bits, format.group) == (bits, max(group, 0)):
+                return format.name
+    return f"{kind}{bits} weights with scales per {block or group or 'tensor or row'}"

@@ -1,0 +1,104 @@
+"""A user's kernel as plain data, so that a spec can carry it."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import UnsupportedError
+from ...jit.program import Program
+from ...jit.target import Target
+
+MAX_TEMPLATE_CHARACTERS = 2**20
+POINTER, SCALARS = "P", {"int32": "i", "int64": "q", "float32": "f"}
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
+_WORDS = re.compile(r"[A-Za-z_][\w ]{0,63}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class TensorArg:
+    """A contiguous CUDA tensor, passed as a pointer.
+
+    A size in `shape` is a number, None for any, or a name that must have one value across the call; an integer
+    argument of that name is then filled in. `writes` marks a tensor that the kernel changes.
+    """
+
+    dtype: Any
+    shape: Sequence[int | str | None] | None = None
+    writes: bool = False
+    align: int = 16
+
+
+@dataclass(frozen=True)
+class CustomProblem:
+    name: str
+    template: str
+    params: Mapping[str, Any]
+    arguments: Sequence[str]  # one struct code per kernel parameter
+    threads: int
+    shared_bytes: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not _IDENTIFIER.fullmatch(self.name):
+            raise ValueError(f"name must be a C identifier of up to 64 characters, not {self.name!r}")
+        if not isinstance(self.template, str):
+            raise TypeError(f"template must be the template's text, not {type(self.template).__name__}")
+        if len(self.template) > MAX_TEMPLATE_CHARACTERS or "\0" in self.template:
+            raise ValueError(f"template must be text of at most {MAX_TEMPLATE_CHARACTERS} characters")
+        for name, value in dict(self.params).items():
+            if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name) or name in ("name", "capability"):
+                raise ValueError(
+                    f"a parameter's name must be an identifier other than name and capability, not {name!r}"
+                )
+            _check_value(name, value)
+        if not all(code in (POINTER, *SCALARS.values()) for code in self.arguments):
+            raise ValueError(f"unknown kinds of argument in {self.arguments!r}")
+        for name, value, low, high in (
+            ("threads", self.threads, 1, 1024),
+            ("shared_bytes", self.shared_bytes, 0, 2**20),
+        ):
+            if type(value) is not int or not low <= value <= high:
+                raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
+
+
+def _check_value(name: str, value: object) -> None:
+    """A parameter is a value or a name. It cannot bring code into the source."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            _check_value(name, item)
+    elif not isinstance(value, int | float | str):
+        raise TypeError(
+            f"parameter {name} must be a number, a bool, a string or a list of them, not {type(value).__name__}"
+        )
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"parameter {name} must be finite, not {value}")
+    elif isinstance(value, str) and not _WORDS.fullmatch(value):
+        raise ValueError(
+            f"parameter {name} must be a name of up to 64 letters, digits, underscores and spaces, not {value!r}"
+        )
+
+
+def programs(problem: CustomProblem, target: Target) -> list[Program]:
+    if problem.shared_bytes > target.shared_bytes:
+        raise UnsupportedError(
+            f"shared_bytes is {problem.shared_bytes}, but {target.arch} allows {target.shared_bytes}"
+        )
+    params = {
+        name: list(value) if isinstance(value, tuple) else value for name, value in sorted(dict(problem.params).items())
+    }
+    label = "-".join(re.sub(r"\W", "_", f"{name}{value}") for name, value in params.items())[:100] or "any"
+    arguments = tuple(problem.arguments)
+    return [
+        Program(
+            problem.name,
+            label,
+            problem.template,
+            params,
+            target,
+            arguments,
+            problem.threads,
+            problem.shared_bytes,
+            inline=True,
+        )
+    ]
