@@ -25,8 +25,8 @@ CASES = [
     ("sm_90a", "mxfp8", "bf16", 40, 480, (40,), Skinny(2, 32, 2, 1, 2, 1, True)),
     ("sm_90a", "nvfp4", "fp16", 137, 464, (17, 40), Wgmma(2, 32, split=3)),
     ("sm_90a", "nvfp4", "bf16", 264, 336, (35,), Wgmma(2, 16, persistent=True, most_stages=3)),
-    ("sm_90a", "fp8", "bf16", 136, 272, (40,), Wgmma(1, 16, persistent=True, batch=1, most_stages=3)),
-    ("sm_90a", "fp8_block", "bf16", 150, 272, (20,), Wgmma(1, 16, batch=4, most_stages=3)),
+    ("sm_90a", "fp8", "bf16", 136, 272, (40,), Wgmma(1, 16, persistent=True, most_stages=3)),
+    ("sm_90a", "fp8_block", "bf16", 150, 272, (20,), Wgmma(1, 16, most_stages=3)),
 ]
 
 

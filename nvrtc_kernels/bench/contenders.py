@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..ops.linear.op import linear
-from ..quant.packed import dequantize, pack_weight
+from ..ops.linear.problem import LinearProblem
+from ..quant.packed import DTYPE_NAMES, PackedWeight, dequantize, pack_weight
 from ..quant.quantize import quantize
 from .timing import copies_for
 
@@ -17,8 +18,9 @@ Layer = Callable[[Tensor], Tensor]
 
 
 class Workload:
-    def __init__(self, n: int, k: int, format: str, dtype: torch.dtype) -> None:
-        self.n, self.k, self.format, self.dtype = n, k, format, dtype
+    def __init__(self, problem: LinearProblem) -> None:
+        self.n, self.k, self.format = n, k, format = problem.n, problem.k, problem.format
+        self.dtype = dtype = next(dtype for dtype, name in DTYPE_NAMES.items() if name == problem.dtype)
         self.stored = quantize(torch.randn(n, k, dtype=dtype, device="cuda").mul_(k**-0.5), format)
         self.nbytes = self.stored[0].nbytes + self.stored[1].nbytes
         self.packed = pack_weight(*self.stored, format, dtype=dtype)
@@ -29,9 +31,11 @@ class Workload:
         x = torch.randn(rows, self.k, dtype=self.dtype, device="cuda")
         return x, x.float() @ self.dense.T
 
-    def ours(self, batch_invariant: bool = False) -> list[Layer]:
-        copies = (copy.deepcopy(self.packed) for _ in range(copies_for(self.nbytes)))
-        return [partial(linear, w=w, batch_invariant=batch_invariant) for w in copies]
+    def copies(self) -> list[PackedWeight]:
+        return [copy.deepcopy(self.packed) for _ in range(copies_for(self.nbytes))]
+
+    def ours(self, batch_invariant: bool) -> list[Layer]:
+        return [partial(linear, w=w, batch_invariant=batch_invariant) for w in self.copies()]
 
     def cublas(self) -> list[Layer]:
         """On unquantised 16-bit weights."""

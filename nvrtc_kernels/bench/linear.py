@@ -8,7 +8,6 @@ import torch
 
 from ..errors import KernelError, UnsupportedError
 from ..ops.linear.problem import LinearProblem
-from ..quant.packed import DTYPE_NAMES
 from .contenders import Layer, Workload, relative_error
 from .floor import floor_us
 from .timing import Call, graph_us, host_us
@@ -46,12 +45,11 @@ def measure(
     problem: LinearProblem, rows: Sequence[int], *, interleaved: bool = False, host: bool = False
 ) -> Iterator[Cell]:
     """Checks, then times, every contender at each number of rows."""
-    dtype = next(dtype for dtype, name in DTYPE_NAMES.items() if name == problem.dtype)
     torch.manual_seed(0)
-    work = Workload(problem.n, problem.k, problem.format, dtype)
+    work = Workload(problem)
     contenders = {"ours": [work.ours(problem.batch_invariant)], "cublas": [work.cublas()], "humming": work.humming()}
     contenders = {name: ways for name, ways in contenders.items() if ways}
-    between = partial(torch.zeros(4096, dtype=dtype, device="cuda").add_, 1)
+    between = partial(torch.zeros(4096, dtype=work.dtype, device="cuda").add_, 1)
     floor, interleaved_floor = floor_us(work.nbytes), floor_us(work.nbytes, between) if interleaved else None
     for m in rows:
         x, exact = work.inputs(m)

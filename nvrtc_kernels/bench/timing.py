@@ -12,6 +12,7 @@ from ..quant.formats import ceil_div
 Call = Callable[[], object]
 # Calls rotate over at least this many bytes of weights, so that none finds its weights in L2.
 ROTATED_BYTES = 300_000_000
+_LONGEST_REST = 0.4
 
 
 def copies_for(nbytes: int) -> int:
@@ -32,16 +33,19 @@ def graph_us(calls: Sequence[Call], *, at_least: int = 24, between: Call | None 
                 between()
         graph.capture_end()
     torch.cuda.synchronize()
-    graph.replay()
-    times = []
-    for _ in range(replays):
+
+    def replay_us() -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / len(calls))
-    return float(statistics.median(times))
+        return float(start.elapsed_time(end)) * 1e3
+
+    # Heavy work makes the card lower its clocks for a while. A rest keeps one contender's heat from slowing the next.
+    time.sleep(min(_LONGEST_REST, 4 * replays * replay_us() / 1e6))
+    graph.replay()
+    return statistics.median(replay_us() for _ in range(replays)) / len(calls)
 
 
 @cache

@@ -58,9 +58,10 @@ def import_bundle(path: Path) -> int:
             file.seek(0)
             staged = []
             for name, data in read_records(file):
-                place = files.make_folders(settings.cache_dir(), name)
-                if not place.parent.resolve().is_relative_to(settings.cache_dir().resolve()):
-                    raise ValueError(f"{place.parent} is a link that leads out of the cache")
+                root = settings.cache_dir()
+                if not (root / name).parent.resolve().is_relative_to(root.resolve()):
+                    raise ValueError(f"a link leads {(root / name).parent} out of the cache")
+                place = files.make_folders(root, name)
                 temporary = cleanup.enter_context(files.temporary_beside(place))
                 with files.create_durably(temporary) as copy:
                     copy.write(data)

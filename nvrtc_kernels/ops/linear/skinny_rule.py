@@ -15,30 +15,35 @@ SKINNY_TOKENS = (8, 16, 32)
 def skinny_tiling(problem: LinearProblem, target: Target, tokens: int) -> Skinny:
     """Every number of tokens gets the same split of K, and so the same bits."""
     warps, cluster = _split(replace(problem, batch_invariant=False), target)
-    return best_skinny(problem, target, tokens, warps, cluster)
+    return _best(problem, target, tokens, warps, cluster)
 
 
 @lru_cache(maxsize=1024)
 def _split(problem: LinearProblem, target: Target) -> tuple[int, int]:
     def cost(split: tuple[int, int]) -> float:
-        return sum(skinny_cost(best_skinny(problem, target, tokens, *split), problem, target) for tokens in (8, 16))
+        return sum(skinny_cost(_best(problem, target, tokens, *split), problem, target) for tokens in (8, 16))
 
-    splits = [(warps, cluster) for warps in (4, 8, 16) for cluster in ((1, 2, 4) if is_hopper(target) else (1,))]
+    def serves_all(split: tuple[int, int]) -> bool:
+        return all(any(skinny_tilings(problem, target, tokens, *split)) for tokens in SKINNY_TOKENS)
+
+    return min(filter(serves_all, splits(target)), key=cost)
+
+
+def splits(target: Target) -> list[tuple[int, int]]:
+    """The ways to split K: among a block's warps, and among a cluster's blocks."""
+    return [(warps, cluster) for warps in (4, 8, 16) for cluster in ((1, 2, 4) if is_hopper(target) else (1,))]
+
+
+def _best(problem: LinearProblem, target: Target, tokens: int, warps: int, cluster: int) -> Skinny:
     return min(
-        (split for split in splits if all(any(_tilings(problem, target, t, *split)) for t in SKINNY_TOKENS)), key=cost
+        skinny_tilings(problem, target, tokens, warps, cluster), key=lambda tiling: skinny_cost(tiling, problem, target)
     )
 
 
-def best_skinny(problem: LinearProblem, target: Target, tokens: int, warps: int, cluster: int) -> Skinny:
-    return min(
-        _tilings(problem, target, tokens, warps, cluster), key=lambda tiling: skinny_cost(tiling, problem, target)
-    )
-
-
-def _tilings(problem: LinearProblem, target: Target, tokens: int, warps: int, cluster: int) -> Iterator[Skinny]:
+def skinny_tilings(problem: LinearProblem, target: Target, tokens: int, warps: int, cluster: int) -> Iterator[Skinny]:
     for tiles in range(1, min(10, problem.tiles) + 1):
         wanted = blocks_per_sm(ceil_div(problem.tiles, tiles) * cluster, cluster, target)
-        for resident in range(min(wanted, 16 // warps), 0, -1):
+        for resident in range(min(wanted, 3, 16 // warps), 0, -1):
             # Two stages keep memory busy. Only cp.async, which has one fewer in flight, can need a third.
             starved = (
                 not is_hopper(target)
@@ -52,11 +57,16 @@ def _tilings(problem: LinearProblem, target: Target, tokens: int, warps: int, cl
 
 
 def skinny_cost(tiling: Skinny, problem: LinearProblem, target: Target) -> float:
-    """In units of one tile's share of an SM's time."""
+    """In units of one tile's share of an SM's time. The constants were fitted to timings on Hopper."""
     blocks = blocks_per_sm(ceil_div(problem.tiles, tiling.tiles) * tiling.cluster, tiling.cluster, target)
     steps = ceil_div(problem.chunks, tiling.warps * tiling.cluster)
-    step = tiling.tiles + tiling.tokens / 24  # every step reads x, however few tiles share it
-    reduction = tiling.tiles * tiling.tokens / 64
-    stalls = 1 + 1 / (tiling.warps * tiling.resident)  # few warps hide latency badly
-    start_and_end = ceil_div(blocks, tiling.resident) * (24 / tiling.resident + 24 * (tiling.cluster > 1))
-    return blocks * tiling.warps * (steps * step + reduction) * stalls + start_and_end
+    warps = tiling.warps * tiling.resident
+    step = tiling.tiles + tiling.tokens / (
+        36 if is_hopper(target) else 14
+    )  # x costs the same however few tiles share it
+    streaming = blocks * tiling.warps * steps * step * (1 + 0.65 / warps)
+    ramp = 1.5 * warps * tiling.tiles  # the first stages arrive before any arithmetic, and the last after all loads
+    latency = 6 * steps + 16 / tiling.resident + 45 * (tiling.cluster > 1)
+    waves = ceil_div(blocks, tiling.resident)
+    changeover = 60 / tiling.resident  # between waves, which other blocks on the SM partly hide
+    return streaming + ramp + waves * latency + (waves - 1) * changeover

@@ -75,7 +75,7 @@ class Skinny:
     def fits(self, problem: LinearProblem, target: Target) -> bool:
         registers = 44 + self.tokens * (self.tiles + (2 if self._boxes(target) else 5)) // 2  # an estimate
         if problem.format == "fp8_block":
-            registers += self.tokens + 3 * self.tiles
+            registers += self.tokens + 6 * self.tiles
         if target.capability < 80:
             registers += 6 * ceil_div(self.tiles * problem.tile_bytes, 512)
         if registers > register_budget(self.resident * self.warps):
@@ -125,7 +125,6 @@ class Wgmma:
     split: int = 1
     resident: int = 1
     persistent: bool = False
-    batch: int = 2
     most_stages: int = 8
 
     @property

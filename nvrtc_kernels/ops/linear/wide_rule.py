@@ -28,6 +28,7 @@ def _wgmma_tilings(problem: LinearProblem, target: Target, rows: int) -> Iterato
         if not tiling.fits(problem, target):
             continue
         wanted = blocks_per_sm(ceil_div(problem.tiles, tiling.tiles) * split * ceil_div(rows, tokens), split, target)
+        wanted = max(wanted, 2) if groups == 1 and tokens <= 128 else wanted  # room for the next launch to start in
         options = (replace(tiling, resident=resident) for resident in range(min(wanted, 4), 0, -1))
         yield next(option for option in options if option.fits(problem, target))
         if split == 1 and tokens >= 128 and (persistent := replace(tiling, persistent=True)).fits(problem, target):
@@ -41,13 +42,14 @@ def wide_cost(tiling: Tiling, problem: LinearProblem, target: Target, rows: int)
     blocks = blocks_per_sm(row_blocks * split * ceil_div(rows, tiling.tokens), split, target)
     resident, waves = min(blocks, tiling.resident), ceil_div(blocks, tiling.resident)
     if isinstance(tiling, Skinny):
-        return blocks * problem.chunks * (28 * tiling.tiles + 40) + 2000 * waves
+        return blocks * problem.chunks * (22 * tiling.tiles + 45) + 1000 * waves
     if isinstance(tiling, Tiled):
-        return blocks * problem.chunks * tiling.tiles * (2.1 * tiling.tokens + 60) * (1 + 0.3 / resident) + 2000 * waves
+        return problem.chunks * (blocks * (tiling.tiles * (1.9 * tiling.tokens + 30) + 60) + 110 * waves) + 1000 * waves
     groups, tokens = tiling.groups, tiling.tokens
     # A warpgroup's time per chunk: its MMAs or, for few tokens, its decoding; stalls; its share of loading x.
-    per_chunk = max(tokens, 78) + 23 + 34 / (groups * resident) + 0.37 * tokens / groups
-    per_wave = (
-        0 if tiling.persistent else 2600 + groups * tokens * (6.3 if split > 1 else 3.7) + 190 * max(split - 2, 0)
-    )
-    return blocks * groups * ceil_div(problem.chunks, split) * per_chunk + waves * per_wave
+    per_chunk = max(tokens, 75) + 25 + 45 / (groups * resident) + 0.35 * tokens / groups
+    if tiling.persistent:
+        per_wave = 1.5 * groups * tokens
+    else:
+        per_wave = 1000 + groups * tokens * (6.8 if split > 1 else 4) + 320 * max(split - 2, 0)
+    return blocks * groups * ceil_div(problem.chunks, split) * per_chunk + waves * per_wave + 1000 * tiling.persistent

@@ -1,0 +1,53 @@
+"""Times the tilings that the rules rank highest for one layer, to show how good their choice is.
+
+python benchmarks/tune_linear.py 4096 14336 --format nvfp4 --rows 16
+"""
+
+import argparse
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from nvrtc_kernels.bench.contenders import Workload, relative_error
+from nvrtc_kernels.bench.linear import time_layers
+from nvrtc_kernels.jit.cache import Slot
+from nvrtc_kernels.ops.linear.plan import bucket_of, choose_tiling
+from nvrtc_kernels.ops.linear.problem import LinearProblem
+from nvrtc_kernels.ops.linear.runner import Runner
+from nvrtc_kernels.ops.linear.skinny_rule import SKINNY_TOKENS, skinny_cost, skinny_tilings, splits
+from nvrtc_kernels.ops.linear.wide_rule import wide_cost, wide_tilings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("n", type=int)
+    parser.add_argument("k", type=int)
+    parser.add_argument("--format", default="nvfp4")
+    parser.add_argument("--dtype", default="bf16")
+    parser.add_argument("--rows", type=int, default=16)
+    parser.add_argument("--count", type=int, default=12)
+    options = parser.parse_args()
+    problem = LinearProblem(options.n, options.k, options.format, options.dtype)
+    runner, bucket = Runner(problem, 0), bucket_of(options.rows)
+    target = runner.target
+    if bucket in SKINNY_TOKENS:
+        candidates = [t for split in splits(target) for t in skinny_tilings(problem, target, bucket, *split)]
+        cost = partial(skinny_cost, problem=problem, target=target)
+    else:
+        candidates = list(wide_tilings(problem, target, bucket))
+        cost = partial(wide_cost, problem=problem, target=target, rows=bucket)
+    chosen = choose_tiling(problem, target, bucket)
+    tilings = list(dict.fromkeys([chosen, *sorted(candidates, key=cost)[: options.count]]))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda tiling: Slot(tiling.variant(problem, target).program).obtain(), tilings))
+
+    work = Workload(problem)
+    x, exact = work.inputs(options.rows)
+    layers = [partial(runner.run, tiles=w._tiles, scales=w._scales, bias=None, out=None) for w in work.copies()]
+    for tiling in tilings:
+        runner.load(bucket, tiling)
+        figures = f"{time_layers(layers, x):8.2f} us  error {relative_error(layers[0](x), exact):.1e}"
+        print(f"{'*' if tiling == chosen else ' '} {figures}  cost {cost(tiling):9.0f}  {tiling}")
+
+
+if __name__ == "__main__":
+    main()
