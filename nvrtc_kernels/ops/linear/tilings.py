@@ -76,6 +76,8 @@ class Skinny:
         registers = 44 + self.tokens * (self.tiles + (2 if self._boxes(target) else 5)) // 2  # an estimate
         if problem.format == "fp8_block":
             registers += self.tokens + 6 * self.tiles
+        if not is_hopper(target) and get_format(problem.format).bits == 8:
+            registers += 4 * self.tiles
         if target.capability < 80:
             registers += 6 * ceil_div(self.tiles * problem.tile_bytes, 512)
         if registers > register_budget(self.resident * self.warps):
