@@ -44,7 +44,7 @@ def main() -> None:
     x, exact = work.inputs(options.rows)
     layers = [partial(runner.run, tiles=w._tiles, scales=w._scales, bias=None, out=None) for w in work.copies()]
     for tiling in tilings:
-        runner.load(bucket, tiling)
+        runner.resolve(options.rows, tiling)
         figures = f"{time_layers(layers, x):8.2f} us  error {relative_error(layers[0](x), exact):.1e}"
         print(f"{'*' if tiling == chosen else ' '} {figures}  cost {cost(tiling):9.0f}  {tiling}")
 

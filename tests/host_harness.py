@@ -46,7 +46,7 @@ class HostKernel:
         variant, program = self.variant, self.variant.program
         cluster = program.params.get("cluster", program.params.get("split", 1))
         numbers = [variant.blocks(len(x)), program.threads, cluster, program.shared_bytes, len(x), x.stride(0)]
-        numbers += [out.stride(0), variant.x_box, variant.y_box]
+        numbers += [out.stride(0), min(len(x), variant.x_box), variant.y_box]
         done = subprocess.run(
             [self.folder / "kernel", self.folder, *map(str, numbers)],
             env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"},

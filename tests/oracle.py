@@ -86,7 +86,8 @@ def assert_rounded(y, exact):
     """`y` is `exact` rounded once, give or take what fp32 sums lose."""
     assert y.shape == exact.shape
     error, rounding = (y.double() - exact).abs(), (exact.to(y.dtype).double() - exact).abs()
-    slack = 3e-4 * exact.square().mean().sqrt() + 1e-5 * exact.abs()
+    # Tensor cores truncate their sums, which shrinks a result by up to 2^-24 for each of a few thousand steps.
+    slack = 3e-4 * torch.maximum(exact.square().mean().sqrt(), exact.abs())
     assert (error <= rounding + slack).all(), f"largest error {error.max()} against outputs of {exact.abs().mean()}"
     if y.numel() >= 256:
         assert error.norm() <= 1.1 * rounding.norm()

@@ -11,10 +11,11 @@ from nvrtc_kernels.ops.linear.tilings import Skinny, Tiled, Wgmma
 
 CASES = [
     # arch, format, dtype, N, K, rows, tiling
-    ("sm_75", "nvfp4", "fp16", 41, 592, (1, 7), Skinny(2, 8, 4, 1, 2, 1)),
-    ("sm_75", "mxfp8", "fp16", 24, 288, (11,), Skinny(1, 16, 2, 1, 2, 1)),
-    ("sm_80", "nvfp4", "bf16", 72, 1040, (9, 16), Skinny(3, 16, 4, 1, 3, 1)),
+    ("sm_75", "nvfp4", "fp16", 41, 592, (1, 7), Skinny(2, 8, 4, 1, 1, 1)),
+    ("sm_75", "mxfp8", "fp16", 24, 288, (11,), Skinny(1, 16, 2, 1, 1, 1)),
+    ("sm_80", "nvfp4", "bf16", 136, 1040, (9, 16), Skinny(3, 16, 4, 1, 3, 2)),
     ("sm_80", "fp8_block", "bf16", 150, 272, (37,), Skinny(3, 32, 2, 1, 3, 1, True)),
+    ("sm_80", "nvfp4", "fp16", 200, 80, (19,), Skinny(2, 32, 16, 1, 2, 1, True)),
     ("sm_86", "mxfp4", "fp16", 33, 32, (3,), Skinny(2, 8, 4, 1, 4, 1)),
     ("sm_75", "fp8", "fp16", 70, 208, (35,), Tiled(2, 16, 2, 1)),
     ("sm_80", "nvfp4", "bf16", 137, 336, (17, 70), Tiled(2, 32, 3, 1)),

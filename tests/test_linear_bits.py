@@ -17,12 +17,12 @@ LAYERS = [
 
 
 @pytest.mark.parametrize(("n", "k", "format"), LAYERS)
-def test_up_to_16_rows_in_any_position_on_every_run(n, k, format, dtype):
+def test_up_to_32_rows_in_any_position_on_every_run(n, k, format, dtype):
     w = random_weight(n, k, format, "cuda").pack(dtype)
-    x = torch.randn(16, k, dtype=dtype, device="cuda")
+    x = torch.randn(32, k, dtype=dtype, device="cuda")
     alone = torch.stack([nk.linear(row, w) for row in x])
-    for m in list(range(1, 17)) * 3:
-        picked = torch.randperm(16, device="cuda")[:m]
+    for m in list(range(1, 33)) * 3:
+        picked = torch.randperm(32, device="cuda")[:m]
         assert torch.equal(nk.linear(x[picked], w), alone[picked])
 
 

@@ -115,7 +115,7 @@ def test_an_image_that_the_driver_refuses_is_a_miss(empty_cache):
     good = Slot(tiny).obtain()[0]
     entries(empty_cache)[0].write_bytes(entry.encode(replace(good, image=b"not an image\0")))
     y = torch.ones(1, dtype=torch.int32, device="cuda")
-    Kernel(tiny, 0).launch(1, torch.cuda.current_stream().cuda_stream, y.data_ptr())
+    Kernel(tiny, 0).launch(1, torch.cuda.current_stream().cuda_stream, [y.data_ptr()])
     assert y.item() == 41 and Slot(tiny).find().image == good.image
 
 

@@ -23,7 +23,7 @@ def floor_us(nbytes: int, between: Call | None = None) -> float:
     sink = torch.zeros(1, dtype=torch.int32, device=device)
 
     def read(buffer: torch.Tensor, blocks: int) -> None:
-        kernel.launch(blocks, current_stream(device), buffer.data_ptr(), nbytes // 16, sink.data_ptr())
+        kernel.launch(blocks, current_stream(device), (buffer.data_ptr(), nbytes // 16, sink.data_ptr()))
 
     return min(
         graph_us([partial(read, buffer, per_sm * target.sms) for buffer in buffers], between=between)

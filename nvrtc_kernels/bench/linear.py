@@ -64,6 +64,8 @@ def measure(
             cell.us[name] = min(time_layers(layers, x) for layers in ways)
             if interleaved:
                 cell.interleaved_us[name] = min(time_layers(layers, x, between) for layers in ways)
-            if host:
-                cell.host_us[name] = min(host_us(partial(layers[0], x)) for layers in ways)
+        if host:
+            calls = [(name, partial(layers[0], x)) for name, ways in contenders.items() for layers in ways]
+            for (name, _), us in zip(calls, host_us([call for _, call in calls]), strict=True):
+                cell.host_us[name] = min(us, cell.host_us.get(name, us))
         yield cell

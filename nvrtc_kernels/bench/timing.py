@@ -53,14 +53,15 @@ def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def host_us(call: Call, calls: int = 500) -> float:
-    """Median host microseconds per eager call. The launch queue has room for all of them."""
-    times = []
-    for _ in range(8):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        times.append((time.perf_counter() - start) / calls * 1e6)
+def host_us(calls: Sequence[Call], repeats: int = 300) -> list[float]:
+    """Median host microseconds of each eager call. They take turns, since the host's speed drifts."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(15):
+        for call, samples in zip(calls, times, strict=True):
+            torch.cuda.synchronize()  # the launch queue then has room for every repeat
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            samples.append((time.perf_counter() - start) / repeats * 1e6)
     torch.cuda.synchronize()
-    return statistics.median(times[1:])
+    return [statistics.median(samples) for samples in times]

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -47,7 +48,8 @@ class Kernel:
             driver.check(
                 cu.cuFuncSetAttribute(function, limit, self.program.shared_bytes), f"reserve shared memory for {name}"
             )
-        self._check_arguments(function)
+        if self.program.inline:
+            self._check_arguments(function)
         return function
 
     def _check_arguments(self, function: Any) -> None:
@@ -60,7 +62,7 @@ class Kernel:
                 f"{self.program.name} takes parameters of {declared} bytes, but its arguments have {passed}"
             )
 
-    def launch(self, grid: int | tuple[int, int, int], stream: int, *arguments: object) -> None:
+    def launch(self, grid: int | tuple[int, int, int], stream: int, arguments: Sequence[object]) -> None:
         """Queues the grid on the raw stream handle. Pointers are given as integers."""
         try:
             call = self._thread.call

@@ -106,7 +106,7 @@ class CustomKernel:
             target = driver.device_target(device.index)
             request = Request("custom", self._problem, target)
             kernel = self._loaded[device.index] = Kernel(programs(self._problem, target)[0], device.index, request)
-        kernel.launch((grid[0], grid[1], grid[2]), current_stream(device.index), *arguments)
+        kernel.launch((grid[0], grid[1], grid[2]), current_stream(device.index), arguments)
 
 
 def _fits(shape: Sequence[int], declared: Sequence[int | str | None], sizes: dict[str, Any]) -> bool:

@@ -30,7 +30,7 @@ def linear(
 ) -> Tensor:
     """x @ W.T + bias for x of shape [..., K]. Sums, scale and bias are fp32, rounded once. Forward only.
 
-    A row's bits are the same in every call of up to 16 rows, and with `batch_invariant` in every call.
+    A row's bits are the same in every call of up to 32 rows, and with `batch_invariant` in every call.
     """
     _check(x, w, bias, out)
     arguments = (w._tiles, w._scales, bias, w._format, w._n, bool(batch_invariant))
@@ -90,14 +90,9 @@ def _run(
     out: Tensor | None = None,
 ) -> Tensor:
     if x.is_cuda:
-        return _runner(n, x.shape[-1], format, x.dtype, batch_invariant, x.get_device()).run(
-            x, tiles, scales, bias, out
-        )
-    y = (
-        _shape_only(x, tiles, scales, bias, format, n)
-        if x.is_meta
-        else linear_reference(x, tiles, scales, bias, format, n)
-    )
+        runner = _runner(n, x.shape[-1], format, x.dtype, batch_invariant, x.get_device())
+        return runner.run(x, tiles, scales, bias, out)
+    y = (_shape_only if x.is_meta else linear_reference)(x, tiles, scales, bias, format, n)
     return y if out is None else out.copy_(y)
 
 

@@ -12,16 +12,18 @@ from .wide_rule import wide_cost, wide_tilings
 
 MAX_ROWS = 2**24
 # A layer's wide kernels are the best ones for these numbers of rows. A call takes the cheapest of them.
-_PROBES = (64, 128, 192, 256, 512, 1024, 4096, 16384)
+_PROBES = (4096, 1024, 512, 256, 128, 64, 768, 384, 192, 96)
+_LAST_BUCKET = 16384
 
 
 def bucket_of(rows: int) -> int:
     """Calls in one bucket get the same kernel."""
     if not 0 <= rows <= MAX_ROWS:
         raise ValueError(f"x has {rows} rows; the limit is {MAX_ROWS}")
-    return 8 if rows <= 8 else min(rows + 15 & -16, _PROBES[-1])
+    return 8 if rows <= 8 else min(rows + 15 & -16, _LAST_BUCKET)
 
 
+@lru_cache(maxsize=16384)
 def choose_tiling(problem: LinearProblem, target: Target, bucket: int) -> Tiling:
     if problem.dtype == "bf16" and target.capability < 80:
         raise UnsupportedError(f"{target.arch} has no bf16 arithmetic; use fp16 (dtype=torch.float16, or --dtype fp16)")
@@ -33,10 +35,10 @@ def choose_tiling(problem: LinearProblem, target: Target, bucket: int) -> Tiling
 @lru_cache(maxsize=1024)
 def _wide_kernels(problem: LinearProblem, target: Target) -> list[Tiling]:
     kernels: list[Tiling] = []
-    for rows in reversed(_PROBES):
+    for rows in _PROBES:
         cost = partial(wide_cost, problem=problem, target=target, rows=rows)
         best = min(wide_tilings(problem, target, rows), key=cost)
-        if all(cost(best) < 0.98 * cost(kernel) for kernel in kernels):  # a smaller gain is not worth a compile
+        if all(cost(best) < 0.96 * cost(kernel) for kernel in kernels):  # a smaller gain is not worth a compile
             kernels.append(best)
     return kernels
 

@@ -12,6 +12,9 @@ from .plan import all_tilings, bucket_of, choose_tiling
 from .problem import LinearProblem
 from .tilings import Tiling, Variant
 
+_Launch = tuple[Kernel, int, int, int]  # the kernel, its blocks, and the rows in a box of x and of y
+_REMEMBERED_SIZES = 1024
+
 
 class Runner:
     """Each kernel is planned and loaded when a call first needs it."""
@@ -20,12 +23,15 @@ class Runner:
         self.problem, self.device = problem, device
         self.target = driver.device_target(device)
         self._by_tiling: dict[Tiling, tuple[Variant, Kernel]] = {}
-        self._by_bucket: dict[int, tuple[Variant, Kernel]] = {}
+        self._by_rows: dict[int, _Launch] = {}
 
-    def load(self, bucket: int, tiling: Tiling | None = None) -> tuple[Variant, Kernel]:
+    def resolve(self, rows: int, tiling: Tiling | None = None) -> _Launch:
         """`tiling` overrides the plan, for tuning."""
-        loaded = self._by_bucket[bucket] = self._load_tiling(tiling or choose_tiling(self.problem, self.target, bucket))
-        return loaded
+        variant, kernel = self._load_tiling(tiling or choose_tiling(self.problem, self.target, bucket_of(rows)))
+        if len(self._by_rows) >= _REMEMBERED_SIZES:
+            self._by_rows.clear()
+        launch = self._by_rows[rows] = kernel, variant.blocks(rows), min(rows, variant.x_box), variant.y_box
+        return launch
 
     def _load_tiling(self, tiling: Tiling) -> tuple[Variant, Kernel]:
         if tiling not in self._by_tiling:
@@ -43,8 +49,7 @@ class Runner:
         m = x.numel() // k
         if m == 0:
             return x.new_empty((*x.shape[:-1], n)) if out is None else out
-        bucket = bucket_of(m)
-        variant, kernel = self._by_bucket.get(bucket) or self.load(bucket)
+        kernel, blocks, x_box, y_box = self._by_rows.get(m) or self.resolve(m)
 
         x_stride = k if x.is_contiguous() else _row_stride(x)
         x_address = x.data_ptr()
@@ -67,17 +72,15 @@ class Runner:
             if not y_stride or overlaps_x or overlaps_bias:
                 y, y_stride = None, n
         if y is None:
-            y = x.new_empty((m, n) if x.dim() == 2 else (*x.shape[:-1], n))
+            y = x.new_empty(m, n) if x.dim() == 2 else x.new_empty(*x.shape[:-1], n)
 
         y_address = y.data_ptr()
-        maps = []
-        if variant.x_box:
-            maps.append(matrix_map(self.device, x_address, m, k, x_stride, variant.x_box))
-        if variant.y_box:
+        pointers = tiles.data_ptr(), scales.data_ptr(), float_bias, narrow_bias, x_address, y_address
+        maps: tuple[bytes, ...] = (matrix_map(self.device, x_address, m, k, x_stride, x_box),) if x_box else ()
+        if y_box:
             aligned = (y_address | 2 * y_stride | 2 * n) % 16 == 0  # the kernel makes the same test
-            maps.append(matrix_map(self.device, y_address, m, n, y_stride, variant.y_box) if aligned else NO_MAP)
-        pointers = (tiles.data_ptr(), scales.data_ptr(), float_bias, narrow_bias, x_address, y_address)
-        kernel.launch(variant.blocks(m), current_stream(self.device), *maps, *pointers, x_stride, y_stride, m)
+            maps += (matrix_map(self.device, y_address, m, n, y_stride, y_box) if aligned else NO_MAP,)
+        kernel.launch(blocks, current_stream(self.device), maps + pointers + (x_stride, y_stride, m))
         return y if out is None or out is y else out.copy_(y)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ...jit.target import Target
-from ...quant.formats import ceil_div
+from ...quant.formats import ceil_div, get_format
 from .problem import LinearProblem
 from .tilings import Skinny, blocks_per_sm, is_hopper
 
@@ -21,7 +21,8 @@ def skinny_tiling(problem: LinearProblem, target: Target, tokens: int) -> Skinny
 @lru_cache(maxsize=1024)
 def _split(problem: LinearProblem, target: Target) -> tuple[int, int]:
     def cost(split: tuple[int, int]) -> float:
-        return sum(skinny_cost(_best(problem, target, tokens, *split), problem, target) for tokens in (8, 16))
+        costs = [skinny_cost(_best(problem, target, tokens, *split), problem, target) for tokens in SKINNY_TOKENS]
+        return costs[0] + costs[1] + costs[2] / 2
 
     def serves_all(split: tuple[int, int]) -> bool:
         return all(any(skinny_tilings(problem, target, tokens, *split)) for tokens in SKINNY_TOKENS)
@@ -44,13 +45,8 @@ def skinny_tilings(problem: LinearProblem, target: Target, tokens: int, warps: i
     for tiles in range(1, min(10, problem.tiles) + 1):
         wanted = blocks_per_sm(ceil_div(problem.tiles, tiles) * cluster, cluster, target)
         for resident in range(min(wanted, 3, 16 // warps), 0, -1):
-            # Two stages keep memory busy. Only cp.async, which has one fewer in flight, can need a third.
-            starved = (
-                not is_hopper(target)
-                and target.capability >= 80
-                and resident * warps * tiles * problem.tile_bytes < 24_000
-            )
-            tiling = Skinny(tiles, tokens, warps, cluster, 2 + starved, resident, tokens > 16)
+            # Two stages keep memory busy, and more delay the first. On Turing, registers hold one of the two.
+            tiling = Skinny(tiles, tokens, warps, cluster, 1 if target.capability < 80 else 2, resident, tokens > 16)
             if tiling.fits(problem, target):
                 yield tiling
                 break
@@ -58,15 +54,14 @@ def skinny_tilings(problem: LinearProblem, target: Target, tokens: int, warps: i
 
 def skinny_cost(tiling: Skinny, problem: LinearProblem, target: Target) -> float:
     """In units of one tile's share of an SM's time. The constants were fitted to timings on Hopper."""
-    blocks = blocks_per_sm(ceil_div(problem.tiles, tiling.tiles) * tiling.cluster, tiling.cluster, target)
+    blocks = blocks_per_sm(tiling.row_blocks(problem, target) * tiling.cluster, tiling.cluster, target)
+    waves, warps = ceil_div(blocks, tiling.resident), tiling.warps * tiling.resident
     steps = ceil_div(problem.chunks, tiling.warps * tiling.cluster)
-    warps = tiling.warps * tiling.resident
-    step = tiling.tiles + tiling.tokens / (
-        36 if is_hopper(target) else 14
-    )  # x costs the same however few tiles share it
-    streaming = blocks * tiling.warps * steps * step * (1 + 0.65 / warps)
-    ramp = 1.5 * warps * tiling.tiles  # the first stages arrive before any arithmetic, and the last after all loads
-    latency = 6 * steps + 16 / tiling.resident + 45 * (tiling.cluster > 1)
-    waves = ceil_div(blocks, tiling.resident)
-    changeover = 60 / tiling.resident  # between waves, which other blocks on the SM partly hide
+    turns = (blocks + waves * tiling.resident) / 2  # a last wave of fewer blocks is only somewhat shorter
+    step = tiling.tiles + tiling.tokens / (48 if is_hopper(target) else 14)  # x costs the same however few tiles use it
+    stalls = (0.5 if get_format(problem.format).bits == 4 else 0.2) / warps  # few warps overlap their decoding badly
+    streaming = turns * tiling.warps * steps * step * (1 + stalls)
+    ramp = 2.5 * warps * tiling.tiles  # the first stages arrive before any arithmetic, and the last after all loads
+    latency = 10 * steps + 12 / tiling.resident + 48 * (tiling.cluster > 1)
+    changeover = 66 / tiling.resident  # between waves, which other blocks on the SM partly hide
     return streaming + ramp + waves * latency + (waves - 1) * changeover

@@ -42,7 +42,7 @@ class Variant:
     tokens: int  # per block
     width: int  # blocks per block of tokens
     most_blocks: int = 2**31 - 1  # a persistent kernel loops over the rest
-    x_box: int = 0  # rows per box of the tensor maps that the kernel takes
+    x_box: int = 0  # the most rows in a box of the tensor maps that the kernel takes
     y_box: int = 0
 
     def blocks(self, rows: int) -> int:
@@ -61,6 +61,19 @@ class Skinny:
     resident: int  # blocks per SM
     many_token_blocks: bool = False
 
+    def row_blocks(self, problem: LinearProblem, target: Target) -> int:
+        """Enough for `tiles` each; or more, some of one tile fewer, if that relieves the busiest SM."""
+        fewest = ceil_div(problem.tiles, self.tiles)
+        per_sm = blocks_per_sm(fewest * self.cluster, self.cluster, target)
+        relieves = ceil_div(problem.tiles * self.cluster, target.sms) < per_sm * self.tiles
+        if not relieves or self.cluster > 2 or self.tiles == 1 or not 1 < per_sm <= self.resident:
+            return fewest
+        return max(fewest, min(per_sm * target.sms // self.cluster, problem.tiles // (self.tiles - 1)))
+
+    def _looks_ahead(self, target: Target) -> bool:
+        """Whether registers hold two steps of x."""
+        return not self._boxes(target) and self.tokens * self.warps < 512
+
     def _boxes(self, target: Target) -> bool:
         """Whether the copy engine brings x through the ring. For up to 8 tokens, plain loads are faster."""
         return is_hopper(target) and self.tokens > 8
@@ -73,7 +86,7 @@ class Skinny:
         return max(rings, sums) + inbox + 8 * self.warps * self.stages + 32
 
     def fits(self, problem: LinearProblem, target: Target) -> bool:
-        registers = 44 + self.tokens * (self.tiles + (2 if self._boxes(target) else 5)) // 2  # an estimate
+        registers = 44 + self.tokens * (self.tiles + (5 if self._looks_ahead(target) else 2)) // 2  # an estimate
         if problem.format == "fp8_block":
             registers += self.tokens + 6 * self.tiles
         if not is_hopper(target) and get_format(problem.format).bits == 8:
@@ -87,9 +100,9 @@ class Skinny:
     def variant(self, problem: LinearProblem, target: Target) -> Variant:
         boxes, shared = self._boxes(target), self.shared_bytes(problem, target)
         params = asdict(self) | {"hopper": is_hopper(target), "boxes": boxes}
+        params |= {"row_blocks": self.row_blocks(problem, target), "look_ahead": self._looks_ahead(target)}
         program = _program("skinny", problem, target, params, self.tokens, 32 * self.warps, shared, maps=boxes)
-        width = ceil_div(problem.tiles, self.tiles) * self.cluster
-        return Variant(program, self.tokens, width, x_box=self.tokens * boxes)
+        return Variant(program, self.tokens, params["row_blocks"] * self.cluster, x_box=self.tokens * boxes)
 
 
 @dataclass(frozen=True)
@@ -128,6 +141,7 @@ class Wgmma:
     resident: int = 1
     persistent: bool = False
     most_stages: int = 8
+    all_lanes: bool = True
 
     @property
     def tiles(self) -> int:
