@@ -67,7 +67,8 @@ def prewarm(
         job.add_listing(listing, targets, split_commas(dtype), split_commas(ops), batch_invariant)
 
     columns = "Compiling", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("", visible=False)
         report = job.run(
             force=force,

@@ -128,7 +128,7 @@ def test_eager_captured_and_compiled_calls_agree():
     with torch.cuda.graph(graph):
         replayed = run(x, y)
     graph.replay()
-    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(run, fullgraph=True)
     for result in (replayed, run(x, start.clone()), compiled(x, start.clone())):
         assert torch.equal(result, start + 3 * x + 1)
     kernel(x, y, 1.5, grid=0)

@@ -181,6 +181,16 @@ def test_headers_add_what_the_family_does_not_know(tmp_path):
     assert "tower.proj: how an engine cuts it is unknown" in skipped(find_source(tmp_path), 2)
 
 
+def test_headers_correct_a_config_and_unreadable_ones_leave_it_alone(tmp_path):
+    shutil.copytree(GOLDEN / "tiny_llama_mixed", tmp_path, dirs_exist_ok=True)
+    config, expected = json.loads((tmp_path / "config.json").read_text()), shapes(tmp_path)
+    assert expected <= shapes(Source(config | {"intermediate_size": 512}, {}, tmp_path))
+    config["quantization_config"]["quantized_layers"]["model.adapter"] = {"quant_algo": "FP8"}
+    assert "model.adapter" in skipped(Source(config, {}, tmp_path))
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    assert shapes(tmp_path) == expected
+
+
 @pytest.mark.parametrize(
     ("source", "error", "cause"),
     [
@@ -216,17 +226,19 @@ def test_a_hub_id_fetches_only_config_files(monkeypatch):
     assert asked == ["config.json", "hf_quant_config.json"]
 
 
-def test_an_unreachable_quant_config_is_not_taken_for_an_absent_one(monkeypatch):
+def test_an_unreachable_quant_config_is_not_taken_for_an_absent_one(monkeypatch, tmp_path):
     import huggingface_hub
 
     def download(repo, name):
         if name != "config.json":
             raise huggingface_hub.errors.LocalEntryNotFoundError("no connection")
-        return GOLDEN / "tiny_llama_mixed" / name
+        (tmp_path / name).write_text(json.dumps(LLAMA))
+        return tmp_path / name
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(nk.KernelError, match="no connection"):
-        find_source("someone/tiny")
+        shapes("someone/tiny")
+    assert shapes("someone/tiny", format="fp8")
 
 
 def places(value, path=()):

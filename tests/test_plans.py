@@ -35,7 +35,7 @@ def real_architectures(monkeypatch):
 def test_every_call_gets_one_of_a_few_kernels_that_prewarm_builds(problem, target, rows, invariant):
     built = all_tilings(problem, target)
     asked = LinearProblem(problem.n, problem.k, problem.format, problem.dtype, invariant)
-    assert choose_tiling(asked, target, bucket_of(rows)) in built and len(built) <= 13
+    assert choose_tiling(asked, target, bucket_of(rows)) in built and len(built) <= 15
     assert all(program.shared_bytes <= target.shared_bytes for program in programs(problem, target))
 
 

@@ -38,6 +38,11 @@ class Found:
     n: int
     k: int
 
+    def agrees(self, format: str, n: int, k: int) -> bool:
+        """`n` may be padded to a multiple of 64, as a vocabulary is. One block's scale looks like a tensor's."""
+        one_block = format == "fp8_block" and max(n, k) <= FP8_BLOCK
+        return self.format == ("fp8" if one_block else format) and k == self.k and n in (self.n, self.n + -self.n % 64)
+
 
 def read_headers(folder: Path) -> dict[str, Found]:
     """By canonical name. Reads no tensor."""

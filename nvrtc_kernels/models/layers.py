@@ -8,7 +8,7 @@ from ..errors import UnsupportedError
 from ..quant.formats import FORMATS, FP8_BLOCK, check_shape, get_format
 from .families import FAMILIES, family_groups
 from .headers import Found, header_groups, read_headers
-from .names import Rules
+from .names import Rules, canonical
 from .projections import Group, Projection
 from .schemes import Scheme, read_scheme, uniform_scheme
 from .sources import Source
@@ -47,29 +47,37 @@ def list_layers(
     model_type = config.get("model_type")
     known = isinstance(model_type, str) and model_type.lower() in FAMILIES
     scheme = uniform_scheme(get_format(format).name) if format else read_scheme(source)
-    in_files = read_headers(source.folder) if source.folder and not format else {}
+    try:
+        in_files = read_headers(source.folder) if source.folder and not format else {}
+    except ValueError:
+        if not (known and scheme):
+            raise
+        in_files = {}  # such as the pointer files of a clone without its weights; the configs are enough
     if not known and not in_files:
         raise UnsupportedError(
             f"model_type {model_type!r} is not one of {', '.join(FAMILIES)}, and no safetensors file beside the config "
             "has quantised layers; give the quantised checkpoint's folder, or each shape with --shape"
         )
     for tp in tps:
-        lister = _Lister(listing, tp, expert_parallel)
+        lister = _Lister(listing, tp, expert_parallel, in_files)
         if known and scheme:
             for group in family_groups(config, tp):
                 lister.add(group, scheme)
         _add_from_headers(lister, {name: found for name, found in in_files.items() if name not in lister.seen}, source)
-    if known and scheme and not in_files:
-        listing.skip(
-            scheme.listed.unused(), f"no such layer is known in a {model_type} model; give the checkpoint's folder"
-        )
-        if "vision_config" in config and not format and scheme.format_of("model.visual.blocks.0.attn.qkv"):
-            listing.skip(
-                ["model.visual.*"], "the vision tower's shapes are only in the weights; give the checkpoint's folder"
-            )
+    if known and scheme:
+        covered = {name.rsplit(".", depth)[0] for name in in_files for depth in range(3)}
+        unknown = [name for name in scheme.listed.unused() if canonical(name) not in covered]
+        listing.skip(unknown, f"no such layer is known in a {model_type} model; give a folder with its weights")
+        if (
+            "vision_config" in config
+            and not (format or in_files)
+            and scheme.format_of("model.visual.blocks.0.attn.qkv")
+        ):
+            listing.skip(["model.visual.*"], "only the weights give the vision tower's shapes; give their folder")
     if not listing.layers and not listing.skipped:
+        doubt = f", and {source.doubt}" if source.doubt else ""
         raise UnsupportedError(
-            "the model's config names no quantised layer; to plan for a quantised copy of it, give --format"
+            f"the model's config names no quantised layer{doubt}; to plan for a quantised copy, give --format"
         )
     return listing
 
@@ -88,9 +96,9 @@ def _add_from_headers(lister: "_Lister", found: dict[str, Found], source: Source
 class _Lister:
     """Adds groups to a listing for one size of tensor parallelism."""
 
-    def __init__(self, listing: Listing, tp: int, expert_parallel: bool) -> None:
-        self.listing, self.tp, self.expert_parallel = listing, tp, expert_parallel
-        self.seen: set[str] = set()
+    def __init__(self, listing: Listing, tp: int, expert_parallel: bool, in_files: dict[str, Found]) -> None:
+        self.listing, self.tp, self.expert_parallel, self.in_files = listing, tp, expert_parallel, in_files
+        self.seen: set[str] = set()  # the layers of `in_files` that were added just as they are stored
 
     def add(self, group: Group, scheme: Scheme) -> None:
         combinations: dict[tuple[str | None, ...], None] = {}
@@ -100,7 +108,9 @@ class _Lister:
                 scheme.format_of(name, by_default=part.by_default)
                 for name, part in zip(names, group.parts, strict=True)
             )
-            self.seen.update(name for name, format in zip(names, formats, strict=True) if format)
+            for name, part, format in zip(names, group.parts, formats, strict=True):
+                if format and name in self.in_files and self.in_files[name].agrees(format, *part.shape(1)):
+                    self.seen.add(name)
             combinations[formats] = None
         for formats in combinations:
             fuses = bool(group.fused) and len(set(formats)) == 1

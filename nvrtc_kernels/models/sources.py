@@ -18,6 +18,7 @@ class Source:
     config: dict[str, Any]
     quant_config: dict[str, Any]  # hf_quant_config.json, or empty
     folder: Path | None = None  # where safetensors files may lie
+    doubt: str = ""  # why hf_quant_config.json may exist although it could not be had
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -56,15 +57,17 @@ def _from_hub(repo: str) -> Source:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-    def fetch(name: str) -> dict[str, Any] | None:
-        try:
-            return read_object(Path(hf_hub_download(repo, name)))
-        except Exception as error:  # the client raises those of whichever HTTP library it uses
-            # Only the Hub's own word means that a file is absent. Without it, layers could be left out silently.
-            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
-                return None
-            raise KernelError(f"{repo} is no local path, and its {name} cannot be had from the Hub: {error}") from error
-
-    if (config := fetch("config.json")) is None:
-        raise ValueError(f"{repo} has no config.json, which gives the model's dimensions")
-    return Source(config, fetch(_QUANT_FILE) or {})
+    try:
+        config_path = hf_hub_download(repo, "config.json")
+    except Exception as error:  # the client raises those of whichever HTTP library it uses
+        raise KernelError(
+            f"{repo} is no local path, and its config.json cannot be had from the Hub: {error}"
+        ) from error
+    config = read_object(Path(config_path))
+    try:
+        quant_path = hf_hub_download(repo, _QUANT_FILE)
+    except Exception as error:
+        # Offline or behind a mirror, an absent file looks like a failure. config.json often says it all.
+        absent = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
+        return Source(config, {}, doubt="" if absent else f"its {_QUANT_FILE} cannot be had from the Hub ({error})")
+    return Source(config, read_object(Path(quant_path)))

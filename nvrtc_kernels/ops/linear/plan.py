@@ -11,8 +11,9 @@ from .tilings import Tiling
 from .wide_rule import wide_cost, wide_tilings
 
 MAX_ROWS = 2**24
-# A layer's wide kernels are the best ones for these numbers of rows. A call takes the cheapest of them.
-_PROBES = (4096, 1024, 512, 256, 128, 64, 768, 384, 192, 96)
+# A layer's wide kernels are the best ones for these numbers of rows, each only if it beats the kernels before it
+# by the factor given: the sizes in between get their own just to level a cliff. A call takes the cheapest kernel.
+_PROBES = dict.fromkeys((4096, 1024, 512, 256, 128, 64), 1.03) | dict.fromkeys((640, 384, 288, 192, 144, 96), 1.15)
 _LAST_BUCKET = 16384
 
 
@@ -35,10 +36,10 @@ def choose_tiling(problem: LinearProblem, target: Target, bucket: int) -> Tiling
 @lru_cache(maxsize=1024)
 def _wide_kernels(problem: LinearProblem, target: Target) -> list[Tiling]:
     kernels: list[Tiling] = []
-    for rows in _PROBES:
+    for rows, gain in _PROBES.items():
         cost = partial(wide_cost, problem=problem, target=target, rows=rows)
         best = min(wide_tilings(problem, target, rows), key=cost)
-        if all(cost(best) < 0.96 * cost(kernel) for kernel in kernels):  # a smaller gain is not worth a compile
+        if all(gain * cost(best) < cost(kernel) for kernel in kernels):
             kernels.append(best)
     return kernels
 

@@ -21,7 +21,9 @@ def linear_reference(x: Tensor, tiles: Tensor, scales: Tensor, bias: Tensor | No
             weights *= recode.recoded_values(scale_bytes, format).repeat_interleave(format.group, 1)
         weights = weights[: rows.stop - rows.start, :k]
         if format.name == "fp8_block":
-            blocks = scales[n:].view(block_grid(n, k))[torch.arange(rows.start, rows.stop) // FP8_BLOCK]
+            blocks = scales[n:].view(block_grid(n, k))[
+                torch.arange(rows.start, rows.stop, device=x.device) // FP8_BLOCK
+            ]
             weights *= blocks.repeat_interleave(FP8_BLOCK, 1)[:, :k]
         sums = inputs @ weights.T * scales[rows]
         y[:, rows] = sums if bias is None else sums + bias[rows]

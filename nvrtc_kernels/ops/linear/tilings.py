@@ -92,7 +92,7 @@ class Skinny:
         if not is_hopper(target) and get_format(problem.format).bits == 8:
             registers += 4 * self.tiles
         if target.capability < 80:
-            registers += 6 * ceil_div(self.tiles * problem.tile_bytes, 512)
+            registers += 8 + 6 * ceil_div(self.tiles * problem.tile_bytes, 512)
         if registers > register_budget(self.resident * self.warps):
             return False
         return self.shared_bytes(problem, target) <= shared_budget(target, self.resident)
@@ -141,7 +141,6 @@ class Wgmma:
     resident: int = 1
     persistent: bool = False
     most_stages: int = 8
-    all_lanes: bool = True
 
     @property
     def tiles(self) -> int:
@@ -165,7 +164,7 @@ class Wgmma:
 
     def _registers(self, problem: LinearProblem) -> int:
         """Of a consumer thread: an estimate."""
-        return 48 + (self.tokens if problem.format == "fp8_block" else self.tokens // 2)
+        return 60 + self.tokens if problem.format == "fp8_block" else 48 + self.tokens // 2
 
     def _moved_registers(self, problem: LinearProblem) -> int:
         """What a consumer thread grows to if it needs the producer's registers, else 0."""

@@ -1,0 +1,58 @@
+"""Times prewarm, a lookup in a small and in a large cache, and reading a very large quant config. Needs no GPU."""
+
+import json
+import os
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
+from nvrtc_kernels import prewarm
+from nvrtc_kernels.jit.cache import Slot
+from nvrtc_kernels.jit.target import gpu_target
+from nvrtc_kernels.models.presets import PRESETS
+from nvrtc_kernels.ops.linear import plan, skinny_rule
+from nvrtc_kernels.ops.linear.problem import LinearProblem
+
+
+def timed(title: str, call: Callable[[], object]) -> None:
+    for memo in (plan.choose_tiling, plan._wide_kernels, skinny_rule._split):
+        memo.cache_clear()  # as in a new process
+    start = time.perf_counter()
+    report = call()
+    print(f"{title}: {time.perf_counter() - start:.2f} s, {report.kernels} kernels, {report.compiled} compiled")
+
+
+def lookups(cache: Path) -> None:
+    slot = Slot(plan.programs(LinearProblem(64, 64, "nvfp4"), gpu_target("h100"))[0])
+    slot.obtain()
+    for count in (10, 10_000):
+        for index in range(count - 1):
+            (cache / slot.name).with_name(f"other-{index:032x}.cubin").touch()
+        print(f"lookup among {count} entries: {min(timeit.repeat(slot.find, number=200, repeat=5)) / 200 * 1e6:.0f} us")
+
+
+def write_large_config(folder: Path) -> int:
+    """Nemotron-3-Super's size: 40 layers of 512 experts, each listed."""
+    config = PRESETS["nemotron-3-super"] | {"hybrid_override_pattern": "ME" * 40, "quantization_config": None}
+    layers = {
+        f"backbone.layers.{layer}.mixer.experts.{expert}.{part}_proj": {"quant_algo": "NVFP4", "group_size": 16}
+        for layer in range(1, 80, 2)
+        for expert in range(512)
+        for part in ("up", "down")
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    quantization = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    return (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}, indent=4))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        os.environ["NVRTC_KERNELS_CACHE_DIR"] = f"{name}/model"
+        for title in ("qwen3.8-27b from an empty cache", "again"):
+            timed(title, lambda: prewarm("qwen3.8-27b", gpu="h100"))
+        os.environ["NVRTC_KERNELS_CACHE_DIR"] = f"{name}/lookups"
+        lookups(Path(name, "lookups"))
+        size = write_large_config(Path(name))
+        timed(f"a quant config of {size / 1e6:.1f} MB", lambda: prewarm(name, gpu="h100", dry_run=True))
