@@ -195,3 +195,13 @@ def test_a_prewarmed_checkpoint_is_served_with_jit_off(dtype):
 def test_what_needs_a_gpu_says_so():
     assert "needs a GPU" in command("bench", status=1)
     assert "to plan for, such as h100" in command("prewarm", "--shape", "64x64", status=2)
+
+
+def test_the_plot_has_a_curve_for_each_contender(tmp_path):
+    from nvrtc_kernels.bench.linear import Cell
+    from nvrtc_kernels.bench.plot import draw
+
+    cells = [Cell(64, 64, "fp8", "bf16", rows, {"ours": 1.0, "cublas": 2.0 * rows}, {}, {}, {}) for rows in (1, 16)]
+    draw(cells, "some GPU", tmp_path / "speed.svg")
+    drawn = (tmp_path / "speed.svg").read_text()
+    assert "nvrtc_kernels" in drawn and "cuBLAS, unquantised" in drawn and "Humming" not in drawn

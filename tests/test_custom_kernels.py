@@ -48,6 +48,7 @@ def test_a_compile_error_shows_the_log_beside_the_source():
         ("\n#% if\n", "line 2"),
         ("${ name.__class__.__mro__ }", "unsafe"),
         ('#% include "types.cu.j2"\n', "TemplateNotFound"),
+        ("__global__ void ${ name }() {}", 'no extern "C" __global__ function named axpy'),
         ("#include <cuda_fp16.h>\n", "cuda_fp16.h"),
     ],
 )

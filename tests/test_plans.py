@@ -26,11 +26,6 @@ problems = st.builds(
 targets = st.sampled_from(list(GPUS)).map(gpu_target)
 
 
-@pytest.fixture(autouse=True)
-def real_architectures(monkeypatch):
-    monkeypatch.delenv("NVRTC_KERNELS_ARCH", raising=False)
-
-
 @given(problems, targets, st.integers(1, 5000) | st.integers(1, MAX_ROWS), st.booleans())
 def test_every_call_gets_one_of_a_few_kernels_that_prewarm_builds(problem, target, rows, invariant):
     built = all_tilings(problem, target)

@@ -14,8 +14,7 @@ from nvrtc_kernels.models.spec import read_spec
 HERE = Path(__file__).parent
 
 
-def test_bundle_and_entry_format_1(empty_cache, monkeypatch):
-    monkeypatch.delenv("NVRTC_KERNELS_ARCH", raising=False)
+def test_bundle_and_entry_format_1(empty_cache):
     assert import_bundle(HERE / "stored" / "bundle-1") == 1
     assert not get(7)
 

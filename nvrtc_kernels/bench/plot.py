@@ -21,7 +21,7 @@ def draw(cells: Sequence[Cell], gpu: str, path: Path) -> None:
         layers.setdefault(f"{cell.format} {cell.n} x {cell.k}, {cell.dtype}", []).append(cell)
     columns = min(len(layers), 4)
     lines = ceil_div(len(layers), columns)
-    figure = Figure(figsize=(3.4 * columns + 0.6, 2.8 * lines + 0.6), layout="constrained")
+    figure = Figure(figsize=(3.4 * columns + 0.6, 2.8 * lines + 1), layout="constrained")
     for index, (title, series) in enumerate(layers.items(), 1):
         axes, rows = figure.add_subplot(lines, columns, index), [cell.rows for cell in series]
         for name, (label, colour) in _STYLES.items():
@@ -31,8 +31,7 @@ def draw(cells: Sequence[Cell], gpu: str, path: Path) -> None:
         axes.xaxis.set_major_formatter("{x:.0f}")
         axes.set(title=title, ylim=(0, None))
         axes.grid(alpha=0.3)
-    figure.axes[0].legend()
-    figure.suptitle(gpu)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, title=gpu)
     figure.supxlabel("rows (M)")
     figure.supylabel("speed relative to cuBLAS")
     figure.savefig(path, dpi=80)

@@ -52,8 +52,12 @@ def compile_source(source: str, name: str, target: Target) -> Compiled:
         if status:
             raise CompileError(f"{name} does not compile for {target.arch} ({status.name}):\n{_annotate(log, source)}")
         if target.ptx:
-            return Compiled(_read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log, version)
-        return Compiled(_read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log, version)
+            image, entry_point = _read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), f".entry {name}("
+        else:
+            image, entry_point = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), f".text.{name}\0"
+        if entry_point.encode() not in image:
+            raise CompileError(f'the source defines no extern "C" __global__ function named {name}')
+        return Compiled(image, log, version)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -48,8 +48,8 @@ class Kernel:
             driver.check(
                 cu.cuFuncSetAttribute(function, limit, self.program.shared_bytes), f"reserve shared memory for {name}"
             )
-        if self.program.inline:
-            self._check_arguments(function)
+            if self.program.inline:
+                self._check_arguments(function)
         return function
 
     def _check_arguments(self, function: Any) -> None:

@@ -92,7 +92,7 @@ def gpu_target(name: str) -> Target:
     if (known := GPUS.get(name.strip().lower())) is None:
         raise ValueError(f"unknown GPU {name!r}; known: {', '.join(GPUS)}")
     arch, sms = known
-    return narrow(Target(arch, sms, SHARED_BYTES[arch]))
+    return Target(arch, sms, SHARED_BYTES[arch])
 
 
 def arch_targets(text: str, sms: Sequence[int] = ()) -> list[Target]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ..jit import driver
 from ..jit.cache import Slot
 from ..jit.request import Request
-from ..jit.target import Target, arch_targets, gpu_target
+from ..jit.target import Target, arch_targets, gpu_target, narrow
 from ..ops.registry import OPS
 from ..quant.formats import dtype_name
 from .layers import Layer, Listing, list_layers
@@ -127,7 +127,7 @@ def choose_targets(gpus: Sequence[str], archs: Sequence[str], sms: Sequence[int]
     if sms and not archs:
         raise ValueError("an SM count needs an architecture (--arch)")
     named = [gpu_target(gpu) for gpu in gpus] + [target for arch in archs for target in arch_targets(arch, sms)]
-    return list(dict.fromkeys(named)) or driver.local_targets()
+    return list(dict.fromkeys(map(narrow, named))) or driver.local_targets()
 
 
 def model_listing(

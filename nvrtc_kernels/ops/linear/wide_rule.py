@@ -23,7 +23,7 @@ def wide_tilings(problem: LinearProblem, target: Target, rows: int) -> Iterator[
 
 
 def _wgmma_tilings(problem: LinearProblem, target: Target, rows: int) -> Iterator[Wgmma]:
-    for groups, tokens, split in product((1, 2, 3), (64, 96, 128, 144, 176, 256), (1, 2, 3, 4, 6, 8)):
+    for groups, tokens, split in product((1, 2, 3), (64, 96, 128, 144, 160, 176, 256), (1, 2, 3, 4, 6, 8)):
         tiling = Wgmma(groups, tokens, split)
         if not tiling.fits(problem, target):
             continue
