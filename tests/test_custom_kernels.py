@@ -67,7 +67,7 @@ def test_a_bad_template_is_refused_with_its_cause(template, cause):
         {"type": "${ 7 * 7 }"},
         {"type": [1, "a;b"]},
         {"type": float("nan")},
-        {"type": object()},
+        {"type": None},
         {"capability": 1},
         {"template": "x" * (2**20 + 1)},
         {"args": ARGS | {"a": "double"}},

@@ -13,7 +13,7 @@ from .wide_rule import wide_cost, wide_tilings
 MAX_ROWS = 2**24
 # A layer's wide kernels are the best ones for these numbers of rows, each only if it beats the kernels before it
 # by the factor given: the sizes in between get their own just to level a cliff. A call takes the cheapest kernel.
-_PROBES = dict.fromkeys((4096, 1024, 512, 256, 128, 64), 1.03) | dict.fromkeys((640, 384, 288, 192, 144, 96), 1.15)
+_PROBES = dict.fromkeys((4096, 1024, 512, 256, 128, 64), 1.03) | dict.fromkeys((640, 384, 288, 192, 144, 96), 1.1)
 _LAST_BUCKET = 16384
 
 
