@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -18,6 +19,13 @@ def canonical(name: str) -> str:
     return name.removeprefix("language_model.")
 
 
+def _compile(key: str) -> re.Pattern[str]:
+    try:
+        return re.compile(key.removeprefix("re:"))
+    except re.error as error:
+        raise ValueError(f"the layer pattern {key!r} is no regular expression: {error}") from error
+
+
 class Rules(Generic[T]):
     """Values by layer. A key is a name, a wildcard pattern, or "re:" and a regular expression.
 
@@ -26,24 +34,20 @@ class Rules(Generic[T]):
     """
 
     def __init__(self, rules: Mapping[str, T]) -> None:
-        self._names: dict[str, tuple[str, T]] = {}
-        self._patterns: list[tuple[re.Pattern[str], T]] = []
         self._used: set[str] = set()
-        for key, value in rules.items():
-            if not key.startswith("re:") and not re.search(r"[*?[]", key):
-                self._names[canonical(key).removesuffix(".")] = key, value
-                continue
-            if len(key) > MAX_PATTERN_LENGTH or len(self._patterns) >= MAX_PATTERNS:
-                raise ValueError(
-                    f"a config may have {MAX_PATTERNS} layer patterns of {MAX_PATTERN_LENGTH} characters each"
+        patterns = {key: value for key, value in rules.items() if key.startswith("re:") or re.search(r"[*?[]", key)}
+        if len(patterns) > MAX_PATTERNS or any(len(key) > MAX_PATTERN_LENGTH for key in patterns):
+            raise ValueError(f"a config may have {MAX_PATTERNS} layer patterns of {MAX_PATTERN_LENGTH} characters each")
+        self._names = {canonical(key).removesuffix("."): (key, rules[key]) for key in rules if key not in patterns}
+        self._patterns: list[tuple[re.Pattern[str], T]] = []
+        for (is_regex, value), keys in groupby(patterns, lambda key: (key.startswith("re:"), patterns[key])):
+            if is_regex:
+                self._patterns += [(_compile(key), value) for key in keys]
+            else:  # as one expression: hundreds of wildcards meet tens of thousands of experts
+                globs = (
+                    fnmatch.translate(key + end) for key in keys for end in (("",) if key.endswith("*") else ("", ".*"))
                 )
-            try:
-                pattern = (
-                    key[3:] if key.startswith("re:") else f"{fnmatch.translate(key)}|{fnmatch.translate(key + '.*')}"
-                )
-                self._patterns.append((re.compile(pattern), value))
-            except re.error as error:
-                raise ValueError(f"the layer pattern {key!r} is no regular expression: {error}") from error
+                self._patterns.append((re.compile("|".join(globs)), value))
 
     def get(self, name: str) -> T | None:
         """For a canonical name. The most exact name wins, then the first pattern."""
