@@ -42,7 +42,9 @@ def _best(problem: LinearProblem, target: Target, tokens: int, warps: int, clust
 
 
 def skinny_tilings(problem: LinearProblem, target: Target, tokens: int, warps: int, cluster: int) -> Iterator[Skinny]:
-    for tiles in range(1, min(10, problem.tiles) + 1):
+    # More tiles share each read of x, but end the grid less evenly. On Hopper, 8 tokens gain nothing past 8.
+    most_tiles = 8 if is_hopper(target) and tokens == 8 else 10
+    for tiles in range(1, min(most_tiles, problem.tiles) + 1):
         wanted = blocks_per_sm(ceil_div(problem.tiles, tiles) * cluster, cluster, target)
         for resident in range(min(wanted, 3, 16 // warps), 0, -1):
             # Two stages keep memory busy, and more delay the first. On Turing, registers hold one of the two.
