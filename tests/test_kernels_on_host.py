@@ -56,6 +56,24 @@ def test_kernel_matches_fp64(case, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("format", "dtype", "exact_to", "zero_from"),
+    [("mxfp4", "fp16", 24, 30), ("mxfp8", "fp16", 22, 30), ("mxfp8", "bf16", 126, None)],
+)
+def test_how_far_an_mx_scale_can_lie_below_its_rows_largest(format, dtype, exact_to, zero_from, tmp_path):
+    """Row d has a second block 2^d below its first. Each token picks one weight of that block."""
+    stored = random_weight(127, 64, format)
+    below = torch.arange(127)
+    stored.weight_scale[:, 0], stored.weight_scale[:, 1] = 127, 127 - below
+    stored.global_scale = torch.exp2(below.float())
+    x, out = torch.eye(64, dtype=DTYPES[dtype])[32:], poisoned(32, 127, dtype=DTYPES[dtype], device="cpu")
+    kernel = build(tmp_path, "sm_80", format, dtype, 127, 64, Skinny(2, 32, 2, 1, 2, 1))
+    y = kernel(x, stored.pack(DTYPES[dtype]), torch.zeros(127), out).double()
+    assert torch.equal(y[:, : exact_to + 1], stored.linear(x)[:, : exact_to + 1])
+    if zero_from:
+        assert y[:, zero_from - 1].any() and not y[:, zero_from:100].any()
+
+
+@pytest.mark.parametrize(
     ("right", "wrong", "symptom"),
     [
         ("later < tokens", "later <= tokens", "heap-buffer-overflow"),

@@ -1,8 +1,8 @@
 """The candidates for more than 32 rows, and estimates of their time. Only the estimates' order matters."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import product
+from functools import lru_cache
+from itertools import product, takewhile
 
 from ...jit.target import Target
 from ...quant.formats import ceil_div
@@ -23,16 +23,25 @@ def wide_tilings(problem: LinearProblem, target: Target, rows: int) -> Iterator[
 
 
 def _wgmma_tilings(problem: LinearProblem, target: Target, rows: int) -> Iterator[Wgmma]:
+    for by_residency in _wgmma_options(problem, target):
+        tiling = by_residency[0]
+        blocks = ceil_div(problem.tiles, tiling.tiles) * tiling.split * ceil_div(rows, tiling.tokens)
+        wanted = blocks_per_sm(blocks, tiling.split, target)
+        if tiling.groups == 1 and tiling.tokens <= 128:
+            wanted = max(wanted, 2)  # room for the next launch to start in
+        yield by_residency[:wanted][-1]
+
+
+@lru_cache(maxsize=16)
+def _wgmma_options(problem: LinearProblem, target: Target) -> list[list[Wgmma]]:
+    """Each tile that fits, with one block per SM, two, and so on."""
+    options = []
     for groups, tokens, split in product((1, 2, 3), (64, 96, 128, 144, 160, 176, 256), (1, 2, 3, 4, 6, 8)):
-        tiling = Wgmma(groups, tokens, split)
-        if not tiling.fits(problem, target):
-            continue
-        wanted = blocks_per_sm(ceil_div(problem.tiles, tiling.tiles) * split * ceil_div(rows, tokens), split, target)
-        wanted = max(wanted, 2) if groups == 1 and tokens <= 128 else wanted  # room for the next launch to start in
-        options = (replace(tiling, resident=resident) for resident in range(min(wanted, 4), 0, -1))
-        yield next(option for option in options if option.fits(problem, target))
-        if split == 1 and tokens >= 128 and (persistent := replace(tiling, persistent=True)).fits(problem, target):
-            yield persistent
+        families = [[Wgmma(groups, tokens, split, resident) for resident in range(1, 5)]]
+        if split == 1 and tokens >= 128:
+            families.append([Wgmma(groups, tokens, persistent=True)])
+        options += [list(takewhile(lambda tiling: tiling.fits(problem, target), family)) for family in families]
+    return [by_residency for by_residency in options if by_residency]
 
 
 def wide_cost(tiling: Tiling, problem: LinearProblem, target: Target, rows: int) -> float:
