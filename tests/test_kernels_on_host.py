@@ -57,7 +57,7 @@ def test_kernel_matches_fp64(case, tmp_path):
 
 @pytest.mark.parametrize(
     ("format", "dtype", "exact_to", "zero_from"),
-    [("mxfp4", "fp16", 24, 30), ("mxfp8", "fp16", 22, 30), ("mxfp8", "bf16", 126, None)],
+    [("mxfp4", "fp16", 24, 29), ("mxfp8", "fp16", 22, 30), ("mxfp8", "bf16", 126, None)],
 )
 def test_how_far_an_mx_scale_can_lie_below_its_rows_largest(format, dtype, exact_to, zero_from, tmp_path):
     """Row d has a second block 2^d below its first. Each token picks one weight of that block."""

@@ -92,7 +92,7 @@ class Skinny:
         if not is_hopper(target) and get_format(problem.format).bits == 8:
             registers += 4 * self.tiles
         if target.capability < 80:
-            registers += 8 + 6 * ceil_div(self.tiles * problem.tile_bytes, 512)
+            registers += 12 + 6 * ceil_div(self.tiles * problem.tile_bytes, 512)
         if registers > register_budget(self.resident * self.warps):
             return False
         return self.shared_bytes(problem, target) <= shared_budget(target, self.resident)
