@@ -14,16 +14,23 @@ if TYPE_CHECKING:
     from .errors import UnsupportedError as UnsupportedError
     from .jit.stats import stats as stats
     from .models.prewarm import prewarm as prewarm
+    from .ops.attention.api import flash_attn_func as flash_attn_func
+    from .ops.attention.api import flash_attn_varlen_func as flash_attn_varlen_func
+    from .ops.attention.api import flash_attn_with_kvcache as flash_attn_with_kvcache
+    from .ops.attention.merge import merge_state as merge_state
     from .ops.custom.op import CustomKernel as CustomKernel
     from .ops.custom.problem import TensorArg as TensorArg
     from .ops.linear.explain import explain_linear as explain_linear
     from .ops.linear.module import QuantLinear as QuantLinear
     from .ops.linear.op import linear as linear
     from .ops.linear.op import preload as preload
+    from .ops.moe.op import moe as moe
     from .quant.packed import PackedWeight as PackedWeight
     from .quant.packed import dequantize as dequantize
     from .quant.packed import pack_weight as pack_weight
     from .quant.quantize import quantize as quantize
+    from .quant.shards import cut_shard as cut_shard
+    from .quant.shards import fuse_shards as fuse_shards
 
 __version__ = "0.1.0"
 
@@ -35,16 +42,23 @@ _HOMES = {
     "UnsupportedError": ".errors",
     "stats": ".jit.stats",
     "prewarm": ".models.prewarm",
+    "flash_attn_func": ".ops.attention.api",
+    "flash_attn_varlen_func": ".ops.attention.api",
+    "flash_attn_with_kvcache": ".ops.attention.api",
+    "merge_state": ".ops.attention.merge",
     "CustomKernel": ".ops.custom.op",
     "TensorArg": ".ops.custom.problem",
     "explain_linear": ".ops.linear.explain",
     "QuantLinear": ".ops.linear.module",
     "linear": ".ops.linear.op",
     "preload": ".ops.linear.op",
+    "moe": ".ops.moe.op",
     "PackedWeight": ".quant.packed",
     "dequantize": ".quant.packed",
     "pack_weight": ".quant.packed",
     "quantize": ".quant.quantize",
+    "cut_shard": ".quant.shards",
+    "fuse_shards": ".quant.shards",
 }
 __all__ = list(_HOMES)
 

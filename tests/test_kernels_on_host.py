@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from host_harness import HostKernel, KernelFault
+from host_harness import KernelFault, host_gpu
 from oracle import DTYPES, assert_rounded, poisoned, random_weight
 
-from nvrtc_kernels.jit.target import SHARED_BYTES, Target
 from nvrtc_kernels.ops.linear.problem import LinearProblem
+from nvrtc_kernels.ops.linear.runner import Runner
 from nvrtc_kernels.ops.linear.tilings import Skinny, Tiled, Wgmma
 
 CASES = [
@@ -32,8 +32,13 @@ CASES = [
 
 
 def build(folder, arch, format, dtype, n, k, tiling, **options):
-    variant = tiling.variant(LinearProblem(n, k, format, dtype), Target(arch, 2, SHARED_BYTES[arch]))
-    return HostKernel(variant, folder, **options)
+    def kernel(x, w, bias, out):
+        with host_gpu(arch, folder, **options):
+            runner = Runner(LinearProblem(n, k, format, dtype), 0)
+            runner.resolve(len(x), tiling)
+            return runner.run(x, w._tiles, w._scales, bias, out)
+
+    return kernel
 
 
 def check(kernel, format, dtype, n, k, m, gap=8):

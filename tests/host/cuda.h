@@ -3,6 +3,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdio>
@@ -20,7 +21,9 @@
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct Dim { unsigned x; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct Dim { unsigned x, y, z; };
 
 namespace host {
 
@@ -42,7 +45,7 @@ struct Queue {
 };
 
 struct Meeting { int arrived = 0, round = 0; };
-struct Warp { Meeting meeting; unsigned posted[2][32][8]; };
+struct Warp { Meeting meeting; alignas(16) unsigned posted[2][32][8]; };
 struct Block { Dim index; unsigned char* shared; int threads; Meeting barriers[16]; std::vector<Warp> warps; };
 struct Thread {
   ucontext_t context;
@@ -95,7 +98,26 @@ inline Dim gridDim;
 
 inline void __syncthreads() { host::meet(host::self->block->barriers[0], host::self->block->threads); }
 inline void __syncwarp() { host::exchange("", 0); }
-inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return host::exchange(&value, 4)[lane][0]; }
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) { return *(T*)host::exchange(&value, sizeof value)[lane % 32]; }
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int bits) { return __shfl_sync(mask, value, host::lane() ^ bits); }
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, int by) { return __shfl_sync(mask, value, host::lane() - (host::lane() < by ? 0 : by)); }
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const auto all = host::exchange(&vote, 1);
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; lane++) votes |= unsigned(*(bool*)all[lane]) << lane;
+  return votes;
+}
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
+inline bool __all_sync(unsigned mask, bool vote) { return !__ballot_sync(mask, !vote); }
+inline int __popc(unsigned bits) { return std::popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline void __threadfence() {}
+template <class T>
+T atomicAdd(T* to, T value) { return (*to += value) - value; }
+inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, int by) { return (high * 0x100000000ull | low) >> by; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

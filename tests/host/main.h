@@ -1,5 +1,6 @@
-// Runs a linear kernel. Every buffer is an allocation of its exact size, so AddressSanitizer sees any stray access.
-// Usage: kernel FOLDER blocks threads cluster shared_bytes m x_stride y_stride x_box y_box
+// Runs one launch of KERNEL. Every buffer is an allocation of its exact size, so AddressSanitizer sees any stray access.
+// Usage: kernel FOLDER blocks_x blocks_y blocks_z threads shared_bytes [buffer's address in the caller]...
+// FOLDER holds `arguments`, each parameter in 512 bytes, and the buffers 0, 1 and so on, which are written back.
 #include <filesystem>
 #include <string>
 
@@ -11,17 +12,26 @@ static void* allocate(size_t bytes, size_t alignment) {
   return memory;
 }
 
-static void* read_file(const std::string& path) {
-  if (!std::filesystem::exists(path)) return nullptr;
-  const size_t bytes = std::filesystem::file_size(path);
-  void* memory = allocate(bytes, 256);
-  FILE* file = fopen(path.c_str(), "rb");
-  host::require(fread(memory, 1, bytes, file) == bytes, "short read");
-  fclose(file);
-  return memory;
+struct Buffer {
+  const std::string path;
+  const u64 origin;
+  const size_t bytes = std::filesystem::file_size(path), skew = origin % 16;
+  u8* const data = (u8*)allocate(skew + bytes, 256) + skew;
+
+  void transfer(bool read) const {
+    FILE* file = fopen(path.c_str(), read ? "rb" : "wb");
+    host::require((read ? fread(data, 1, bytes, file) : fwrite(data, 1, bytes, file)) == bytes && !fclose(file), "short transfer");
+  }
+};
+
+template <class... Parameters>
+static void bind(void (*function)(Parameters...), u8* arguments) {
+  [&]<size_t... i>(std::index_sequence<i...>) {
+    kernel = [=] { function(*(Parameters*)(arguments + 512 * i)...); };
+  }(std::index_sequence_for<Parameters...>{});
 }
 
-static void run_cluster(int first_block, int blocks, int threads, int shared_bytes) {
+static void run_cluster(Dim first, int blocks, int threads, int shared_bytes) {
   constexpr size_t kStack = 48 << 10;
   static std::vector<char> stacks(blocks * threads * kStack);
   std::vector<host::Thread> fibers(blocks * threads);
@@ -29,7 +39,7 @@ static void run_cluster(int first_block, int blocks, int threads, int shared_byt
   host::cluster_meeting = {}, host::live_threads = fibers.size();
   for (int b = 0; b < blocks; b++) {
     host::Block& block = host::cluster[b];
-    block.index.x = first_block + b, block.threads = threads, block.warps.resize(threads / 32);
+    block.index = {first.x + b, first.y, first.z}, block.threads = threads, block.warps.resize(threads / 32);
     block.shared = (u8*)memset(allocate(shared_bytes, 1024), 0xFF, shared_bytes);
   }
   for (size_t i = 0; i < fibers.size(); i++) {
@@ -56,21 +66,23 @@ static void run_cluster(int first_block, int blocks, int threads, int shared_byt
   for (host::Block& block : host::cluster) free(block.shared);
 }
 
-int main(int, char** arguments) {
-  const std::string folder = *++arguments;
-  const auto next = [&] { return atoi(*++arguments); };
-  const int blocks = next(), threads = next(), cluster = next(), shared_bytes = next();
-  const auto buffer = [&](const char* name) { return read_file(folder + "/" + name); };
-  Operands op{(u8*)buffer("tiles"), (float*)buffer("scales"), (float*)buffer("float_bias"), (u16*)buffer("narrow_bias"),
-              (u16*)buffer("x"), (u16*)buffer("y")};
-  op.m = next(), op.x_stride = next(), op.y_stride = next();
-#ifdef TENSOR_MAPS
-  const TensorMap x_map{(u16*)op.x, op.m, kK, op.x_stride, next()}, y_map{op.y, op.m, kN, op.y_stride, next()};
-#endif
-  kernel = [&] { CALL; };
-  gridDim.x = blocks;
-  for (int block = 0; block < blocks; block += cluster) run_cluster(block, cluster, threads, shared_bytes);
-  const size_t bytes = std::filesystem::file_size(folder + "/y");
-  FILE* file = fopen((folder + "/y").c_str(), "wb");
-  return fwrite(op.y, 1, bytes, file) != bytes || fclose(file);
+int main(int, char** words) {
+  const std::string folder = *++words;
+  const auto next = [&] { return strtoull(*++words, nullptr, 10); };
+  gridDim = {unsigned(next()), unsigned(next()), unsigned(next())};
+  const int threads = next(), shared_bytes = next();
+  const Buffer arguments{folder + "/arguments", 0};
+  arguments.transfer(true);
+  std::vector<Buffer> buffers;
+  while (words[1]) buffers.push_back({folder + "/" + std::to_string(buffers.size()), next()});
+  for (const Buffer& buffer : buffers) buffer.transfer(true);
+  for (u64* word = (u64*)arguments.data; word < (u64*)(arguments.data + arguments.bytes); word++) {
+    const auto inside = std::ranges::find_if(buffers, [&](const Buffer& buffer) { return *word - buffer.origin < buffer.bytes; });
+    if (inside != buffers.end()) *word += u64(inside->data) - inside->origin;
+  }
+  bind(KERNEL, arguments.data);
+  for (unsigned z = 0; z < gridDim.z; z++)
+    for (unsigned y = 0; y < gridDim.y; y++)
+      for (unsigned x = 0; x < gridDim.x; x += CLUSTER) run_cluster({x, y, z}, CLUSTER, threads, shared_bytes);
+  for (const Buffer& buffer : buffers) buffer.transfer(false);
 }
