@@ -82,6 +82,65 @@ def random_weight(n, k, format, device="cpu"):
     return Weight(format, codes, integers(top - 6, top, n, k // 32) + integers(0, 3, n, 1))
 
 
+@dataclass
+class Experts:
+    """A layer of experts, as one Weight for each and for each of its two GEMMs."""
+
+    ups: list[Weight]
+    downs: list[Weight]
+    activation: str
+
+    def pack(self, dtype=torch.bfloat16):
+        return tuple(nk.pack_weight(*stacked(each), each[0].format, dtype=dtype) for each in (self.ups, self.downs))
+
+    def terms(self, x, ids, weights):
+        """[tokens, top_k, H]: each route's weighted output. Only the activation is rounded, to x's dtype."""
+        terms = torch.zeros(*ids.shape, x.shape[-1], dtype=torch.float64, device=x.device)
+        for expert in set(ids.flatten().tolist()) & set(range(len(self.ups))):
+            chosen = ids == expert
+            h = self.ups[expert].linear(x[chosen.nonzero()[:, 0]])
+            if self.activation == "swiglu":
+                gate, up = h.chunk(2, 1)
+                h = gate / (1 + torch.exp(-gate)) * up
+            else:
+                h = h.clamp(min=0) ** 2
+            terms[chosen] = self.downs[expert].linear(h.to(x.dtype)) * weights[chosen][:, None]
+        return terms
+
+    def check(self, y, x, ids, weights):
+        """Each token, within what rounding explains: that of its routes' outputs, and that of their sum."""
+        terms = self.terms(x, ids, weights)
+        exact, step = terms.sum(1), torch.finfo(x.dtype).eps
+        assert y.shape == exact.shape and y.dtype == x.dtype
+        # An activation near a tie may round the other way, which moves every output of its route a little.
+        allowed = step * (terms.abs().sum(1) + terms.square().sum(1).mean(1, keepdim=True).sqrt())
+        error = (y.double() - exact).abs()
+        assert (error <= allowed).all(), f"largest error {error.max()} against outputs of {exact.abs().mean()}"
+        assert error.norm() <= 0.5 * step * exact.norm()
+
+
+def stacked(weights):
+    return [None if each[0] is None else torch.stack(each) for each in zip(*(w.tensors for w in weights), strict=True)]
+
+
+def random_experts(experts, hidden, width, formats, activation, device="cpu"):
+    """`formats` is one for both GEMMs, or a pair."""
+    up, down = (formats, formats) if isinstance(formats, str) else formats
+    rows = 2 * width if activation == "swiglu" else width
+    return Experts(
+        [random_weight(rows, hidden, up, device) for _ in range(experts)],
+        [random_weight(hidden, width, down, device) for _ in range(experts)],
+        activation,
+    )
+
+
+def random_routes(tokens, top_k, experts, device="cpu", *, absent=0.0):
+    """Low ids are much more popular than high ones. A token may name an expert twice. `absent` of the ids are -1."""
+    ids = (torch.rand(tokens, top_k, device=device) ** 2 * experts).long()
+    ids[torch.rand(tokens, top_k, device=device) < absent] = -1
+    return ids, torch.rand(tokens, top_k, device=device) + 0.25
+
+
 def assert_rounded(y, exact):
     """`y` is `exact` rounded once, give or take what fp32 sums lose."""
     assert y.shape == exact.shape

@@ -8,6 +8,7 @@ TILE_K = 64
 FP8_BLOCK = 128
 DTYPES = ("bf16", "fp16")
 MAX_DIM = 2**24  # the largest N and K
+MAX_EXPERTS = 4096
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,13 @@ def check_shape(n: int, k: int, format: Format) -> None:
         raise ValueError(
             f"the weight's shape is {n} x {k}, but {format.name} needs K to be a multiple of {format.k_multiple}"
         )
+
+
+def check_experts(experts: int) -> None:
+    if type(experts) is not int:
+        raise TypeError(f"the number of experts must be an integer, not {experts!r}")
+    if not 1 <= experts <= MAX_EXPERTS:
+        raise ValueError(f"a stack holds from 1 to {MAX_EXPERTS} experts, not {experts}")
 
 
 def ceil_div(a: int, b: int) -> int:

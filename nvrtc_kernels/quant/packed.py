@@ -1,4 +1,4 @@
-"""A weight in the layout that the kernels read."""
+"""A weight, or a stack of experts' weights, in the layout that the kernels read."""
 
 import copy
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from ..errors import UnsupportedError
 from . import layout, recode
-from .checkpoint import Checkpoint, block_grid, e8m0_values, parse, per_row, row_slices
+from .checkpoint import Checkpoint, block_grid, e8m0_values, parse, parts, per_row, spelled
 from .formats import get_format
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -17,19 +17,20 @@ Scale = torch.Tensor | float
 class PackedWeight:
     """What pack_weight returns. Its bytes are private: pickling it stores the checkpoint's layout."""
 
-    def __init__(self, n: int, k: int, format: str, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, n: int, k: int, format: str, dtype: torch.dtype, device: torch.device, experts: int = 0) -> None:
         self._n, self._k, self._format, self._dtype = n, k, format, dtype
-        self._tiles = layout.empty_tiles(n, k, get_format(format), device)
-        # One multiplier per row, then block FP8's scales.
+        self._experts = experts  # 0 unless it is a stack
+        self._tiles = layout.empty_tiles(self.shape, get_format(format), device)
+        # For each expert: one multiplier per row, then block FP8's scales.
         rows, columns = block_grid(n, k) if format == "fp8_block" else (0, 0)
-        self._scales = torch.empty(n + rows * columns, dtype=torch.float32, device=device)
+        self._scales = torch.empty(*self.shape[:-2], n + rows * columns, dtype=torch.float32, device=device)
         # On the CPU: the small tensors that were multiplied into _scales, to give the checkpoint back exactly.
         self._factors: dict[str, torch.Tensor] = {}
         self._loaded = False
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self._n, self._k))
+        return torch.Size((self._experts, self._n, self._k) if self._experts else (self._n, self._k))
 
     @property
     def format(self) -> str:
@@ -63,7 +64,7 @@ class PackedWeight:
     def copy_(self, weight: torch.Tensor, weight_scale: Scale, global_scale: Scale | None = None) -> "PackedWeight":
         """Reloads at the same addresses, so captured graphs see the new values. A refused reload changes nothing."""
         stored = parse(weight, weight_scale, global_scale, self._format)
-        if (stored.shape, stored.format.name) != ((self._n, self._k), self._format):
+        if (stored.shape, stored.format.name) != (self.shape, self._format):
             raise ValueError(
                 f"cannot load a weight of shape {list(stored.shape)} and format {stored.format.name} "
                 f"into one of shape {list(self.shape)} and format {self._format}"
@@ -73,49 +74,48 @@ class PackedWeight:
 
     @torch.inference_mode()  # lets a weight that was packed in inference mode be reloaded outside it
     def _fill(self, stored: Checkpoint) -> None:
-        format, n = stored.format, self._n
-        multipliers = torch.ones(n, dtype=torch.float32, device=self.device)
-        factors, largest = {}, []
-        for rows in row_slices(n, self._k):
-            codes = stored.weight[rows].to(self.device)
-            scales = stored.weight_scale[rows].to(self.device) if format.group else None
+        format, shape, n = stored.format, stored.shape, self._n
+        multipliers = torch.ones(shape[:-1], dtype=torch.float32, device=self.device)
+        factors = {}
+        if format.name in ("mxfp4", "mxfp8"):
+            factors["largest"] = self._tiles.new_empty(shape[:-1])
+        for part in parts(shape):
+            codes = stored.weight[part].to(self.device)
+            scales = stored.weight_scale[part].to(self.device) if format.group else None
             if scales is not None and format.name == "nvfp4":
                 codes, scales = recode.recode_nvfp4(codes, scales)
             elif scales is not None:
                 scales, exponents = recode.recode_mx(codes, scales, format.bits)
-                multipliers[rows] = e8m0_values(exponents)
-                largest.append(exponents)
-            layout.write_tiles(layout.tiles_of(self._tiles, rows), codes, scales, format, self._dtype)
-        if largest:
-            factors["largest"] = torch.cat(largest)
+                factors["largest"][part], multipliers[part] = exponents, e8m0_values(exponents)
+            layout.write_tiles(layout.tiles_of(self._tiles, part), codes, scales, format, self._dtype)
         if not format.group:
             factors["weight_scale"] = stored.weight_scale
         if format.name == "fp8":
-            multipliers.copy_(per_row(stored.weight_scale, n))
+            multipliers.copy_(per_row(stored.weight_scale, shape))
         if format.name == "fp8_block":
-            self._scales[n:] = stored.weight_scale.flatten()
+            self._scales[..., n:] = stored.weight_scale.reshape(*shape[:-2], -1)
         if stored.global_scale is not None:
             factors["global_scale"] = stored.global_scale
-            multipliers *= per_row(stored.global_scale.to(self.device), n)
-        self._scales[:n] = multipliers
+            multipliers *= per_row(stored.global_scale.to(self.device), shape)
+        self._scales[..., :n] = multipliers
         self._factors = {name: factor.cpu() for name, factor in factors.items()}
         self._loaded = True
 
     def _checkpoint(self) -> Checkpoint:
-        format, n, k = get_format(self._format), self._n, self._k
+        format, (*rows, k) = get_format(self._format), self.shape
         if not self._loaded:
             raise ValueError("this weight has no values: it came from the meta device and nothing was loaded into it")
         factors = {name: factor.to(self.device, copy=True) for name, factor in self._factors.items()}
-        weight = self._tiles.new_empty(n, k * format.bits // 8)
-        scale = self._tiles.new_empty(n, k // format.group) if format.group else factors["weight_scale"]
-        for rows in row_slices(n, k):
-            codes, scales = layout.read_tiles(layout.tiles_of(self._tiles, rows), format, self._dtype)
-            height = rows.stop - rows.start
-            weight[rows] = codes[:height, : weight.shape[1]]
+        weight = self._tiles.new_empty(*rows, k * format.bits // 8)
+        scale = self._tiles.new_empty(*rows, k // format.group) if format.group else factors["weight_scale"]
+        for part in parts(self.shape):
+            codes, scales = layout.read_tiles(layout.tiles_of(self._tiles, part), format, self._dtype)
+            height = part[-1].stop - part[-1].start
+            weight[part] = codes[..., :height, : weight.shape[-1]]
             if format.name == "nvfp4":
-                scale[rows] = recode.restore_nvfp4(scales[:height, : scale.shape[1]])
+                scale[part] = recode.restore_nvfp4(scales[..., :height, : scale.shape[-1]])
             elif format.group:
-                scale[rows] = recode.restore_mx(scales[:height, : scale.shape[1]], factors["largest"][rows])
+                scale[part] = recode.restore_mx(scales[..., :height, : scale.shape[-1]], factors["largest"][part])
         return Checkpoint(format, weight, scale, factors.get("global_scale"))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -127,7 +127,7 @@ class PackedWeight:
         return twin
 
     def __repr__(self) -> str:
-        return f"PackedWeight({self._n} x {self._k}, {self._format}, for {self._dtype}, on {self.device})"
+        return f"PackedWeight({spelled(self.shape)}, {self._format}, for {self._dtype}, on {self.device})"
 
 
 def _unpickle(version: int, *fields: Any) -> PackedWeight:
@@ -150,6 +150,9 @@ def pack_weight(
     """Packs an [N, K] weight, given as a checkpoint stores it, on the weight's device, for activations of `dtype`.
 
     Every scale multiplies. `global_scale` is a scalar or one value per row, which keeps fused shards exact.
+
+    An [E, N, K] stack of experts, for nk.moe, has every tensor stacked. Its `global_scale`, and the `weight_scale` of
+    "fp8", is a scalar, [E] (per expert), [E, 2] (per half: the gate rows, then the up rows) or [E, N] (per row).
     """
     if dtype not in DTYPE_NAMES:
         raise TypeError(f"dtype is that of the activations and must be torch.bfloat16 or torch.float16, not {dtype!r}")
@@ -158,17 +161,24 @@ def pack_weight(
             "input_scale asks for quantised activations, which no kernel has; omit it to use 16 bits"
         )
     stored = parse(weight, weight_scale, global_scale, format)
-    packed = PackedWeight(*stored.shape, stored.format.name, dtype, stored.weight.device)
+    *experts, n, k = stored.shape
+    packed = PackedWeight(n, k, stored.format.name, dtype, stored.weight.device, *experts)
     packed._fill(stored)
     return packed
 
 
-def require_packed(w: object) -> None:
+def require_packed(w: object, name: str = "w") -> None:
     if not isinstance(w, PackedWeight):
-        raise TypeError(f"w must be a PackedWeight from pack_weight, not {type(w).__name__}")
+        raise TypeError(f"{name} must be a PackedWeight from pack_weight, not {type(w).__name__}")
+
+
+def require_matrix(w: PackedWeight) -> None:
+    require_packed(w)
+    if w._experts:
+        raise ValueError(f"w is a stack of experts ({spelled(w.shape)}), which only nk.moe takes")
 
 
 def dequantize(w: PackedWeight) -> torch.Tensor:
-    """The weight's value: float32 [N, K], on its device."""
+    """The weight's value: float32 [N, K] or [E, N, K], on its device."""
     require_packed(w)
     return w._checkpoint().dequantize()

@@ -2,7 +2,7 @@
 
 import torch
 
-from .checkpoint import block_grid, e8m0_values, row_slices
+from .checkpoint import block_grid, check_dimensions, e8m0_values, row_slices
 from .formats import FP8_BLOCK, check_shape, get_format
 
 _E4M3_MAX = 448.0
@@ -14,17 +14,20 @@ _TINY = torch.finfo(torch.float32).tiny
 def quantize(
     dense: torch.Tensor, format: str = "nvfp4", *, per_row: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """(weight, weight_scale, global_scale) for an [N, K] weight, as pack_weight takes them.
+    """(weight, weight_scale, global_scale) for an [N, K] weight or an [E, N, K] stack, as pack_weight takes them.
 
     Only "nvfp4" has a global scale. `per_row` gives "fp8" one scale per row in place of one for the tensor.
+    Each expert of a stack is calibrated alone.
     """
     spec = get_format(format)
     if not isinstance(dense, torch.Tensor) or not dense.is_floating_point():
         raise TypeError(f"dense must be a floating-point tensor, not {getattr(dense, 'dtype', type(dense).__name__)}")
-    if dense.dim() != 2:
-        raise ValueError(f"dense must have two dimensions, but its shape is {list(dense.shape)}")
+    check_dimensions("dense", dense)
     if per_row and format != "fp8":
         raise ValueError(f"per_row applies to the fp8 format, not to {format}")
+    if dense.dim() == 3:
+        weights, scales, factors = zip(*(quantize(expert, format, per_row=per_row) for expert in dense), strict=True)
+        return torch.stack(weights), torch.stack(scales), torch.stack(factors) if format == "nvfp4" else None
     n, k = dense.shape
     check_shape(n, k, spec)
     row_amax = torch.cat([dense[rows].float().abs().amax(1) for rows in row_slices(n, k)])

@@ -14,10 +14,10 @@ def recode_nvfp4(codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tenso
     That leaves no bit for a sign and, in bf16, no zero. So both move into the block's codes.
     """
     magnitudes = scales & 0x7F
-    blocks = codes.unflatten(1, (-1, 8)) ^ ((scales >> 7) * 0x88)[..., None]
+    blocks = codes.unflatten(-1, (-1, 8)) ^ ((scales >> 7) * 0x88)[..., None]
     blocks = blocks * (magnitudes != 0)[..., None]
     widened = (magnitudes.view(torch.float8_e4m3fn).float() * 128).half()
-    return blocks.flatten(1), (widened.view(torch.int16) >> 7).to(torch.uint8)
+    return blocks.flatten(-2), (widened.view(torch.int16) >> 7).to(torch.uint8)
 
 
 def restore_nvfp4(scales: torch.Tensor) -> torch.Tensor:
@@ -31,13 +31,13 @@ def _e5m3_values(scales: torch.Tensor) -> torch.Tensor:
 def recode_mx(codes: torch.Tensor, scales: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
     """E8M0 -> exponents relative to the row's largest, and that largest. All-zero blocks do not count."""
     magnitudes = codes & (0x77 if bits == 4 else 0x7F)
-    live = magnitudes.unflatten(1, (scales.shape[1], -1)).amax(2) != 0
-    largest = (scales * live).amax(1)
-    return (scales.int() + _MX_TOP - largest[:, None].int()).clamp(max=_MX_TOP).to(torch.uint8), largest
+    live = magnitudes.unflatten(-1, (scales.shape[-1], -1)).amax(-1) != 0
+    largest = (scales * live).amax(-1)
+    return (scales.int() + _MX_TOP - largest[..., None].int()).clamp(max=_MX_TOP).to(torch.uint8), largest
 
 
 def restore_mx(scales: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
-    return (scales.int() - _MX_TOP + largest[:, None].int()).to(torch.uint8)
+    return (scales.int() - _MX_TOP + largest[..., None].int()).to(torch.uint8)
 
 
 def recoded_values(scales: torch.Tensor, format: Format) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...quant.packed import DTYPE_NAMES, PackedWeight, pack_weight, require_packed
+from ...quant.packed import DTYPE_NAMES, PackedWeight, pack_weight, require_matrix
 from .op import linear
 
 _STATE_NAMES = ("weight", "weight_scale", "weight_scale_2")
@@ -17,7 +17,7 @@ class QuantLinear(nn.Module):
 
     def __init__(self, w: PackedWeight, bias: Tensor | None = None, *, batch_invariant: bool = False) -> None:
         super().__init__()
-        require_packed(w)
+        require_matrix(w)
         self.out_features, self.in_features = w.shape
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"bias must have shape [{self.out_features}], not {list(bias.shape)}")

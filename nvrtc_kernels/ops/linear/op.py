@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...quant.packed import DTYPE_NAMES, PackedWeight, require_packed
+from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix, require_packed
+from ..moe.op import preload_experts
 from ..tracing import is_eager
+from .checks import check_input, check_like, check_out
 from .problem import LinearProblem
 from .reference import linear_reference
 from .runner import Runner
@@ -18,10 +20,19 @@ def _runner(n: int, k: int, format: str, dtype: torch.dtype, batch_invariant: bo
     return Runner(LinearProblem(n, k, format, DTYPE_NAMES[dtype], batch_invariant), device)
 
 
-def preload(w: PackedWeight, *, batch_invariant: bool = False) -> None:
-    """Loads every kernel that nk.linear can need for this weight, so that no later call compiles or reads the disk."""
+def preload(
+    w: PackedWeight, w_down: PackedWeight | None = None, *, activation: str = "swiglu", batch_invariant: bool = False
+) -> None:
+    """Loads every kernel that calls can need, so that no later one compiles or reads the disk.
+
+    One weight is for nk.linear. Two stacks and an activation are for nk.moe.
+    """
     require_packed(w)
-    if w.device.type == "cuda":
+    if w_down is not None:
+        preload_experts(w, w_down, activation, bool(batch_invariant))
+    elif w._experts:
+        raise ValueError("w is a stack of experts; nk.moe's kernels need both stacks: preload(w_up, w_down)")
+    elif w.device.type == "cuda":
         _runner(w._n, w._k, w._format, w._dtype, bool(batch_invariant), w.device.index).load_all()
 
 
@@ -45,38 +56,12 @@ def linear(
 
 
 def _check(x: Tensor, w: PackedWeight, bias: Tensor | None, out: Tensor | None) -> None:
-    require_packed(w)
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-    if x.dtype != w._dtype:
-        fix = f"; pack it with dtype={x.dtype}" if x.dtype in DTYPE_NAMES else ""
-        raise TypeError(f"x has dtype {x.dtype}, but the weight was packed for {w._dtype}{fix}")
-    shape, device = x.shape, x.device
-    if not shape or shape[-1] != w._k:
-        raise ValueError(f"x has shape {list(shape)}, but its last dimension must be the weight's K = {w._k}")
-    if device != w._tiles.device:
-        raise ValueError(f"x is on device {device}, but the weight is on {w.device}")
+    require_matrix(w)
+    check_input(x, w)
     if bias is not None:
-        _check_like("bias", bias, (w._n,), (x.dtype, torch.float32), device)
+        check_like("bias", bias, (w._n,), (x.dtype, torch.float32), x.device)
     if out is not None:
-        _check_like("out", out, (*shape[:-1], w._n), (x.dtype,), device)
-        if not out.is_contiguous() and any(
-            step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)
-        ):
-            raise ValueError(f"out has strides {out.stride()}, so its elements overlap each other")
-
-
-def _check_like(
-    name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], device: torch.device
-) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
-    if tensor.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
-    if tensor.device != device:
-        raise ValueError(f"{name} is on device {tensor.device}, but x is on {device}")
+        check_out(out, (*x.shape[:-1], w._n), x)
 
 
 def _run(

@@ -9,13 +9,22 @@ from ...quant.formats import FP8_BLOCK, get_format
 
 
 @torch.no_grad()
-def linear_reference(x: Tensor, tiles: Tensor, scales: Tensor, bias: Tensor | None, format_name: str, n: int) -> Tensor:
+def linear_reference(
+    x: Tensor,
+    tiles: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    format_name: str,
+    n: int,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     """Sums in float64, so that the order that BLAS picks for a given M all but never shows in the result."""
     format, k = get_format(format_name), x.shape[-1]
     inputs = x.reshape(-1, k).double()
-    y = x.new_empty(inputs.shape[0], n)
+    y = x.new_empty(inputs.shape[0], n, dtype=dtype)
     for rows in row_slices(n, k):
-        codes, scale_bytes = layout.read_tiles(layout.tiles_of(tiles, rows), format, x.dtype)
+        codes, scale_bytes = layout.read_tiles(layout.tiles_of(tiles, (rows,)), format, x.dtype)
         weights = code_values(codes, format).double()
         if format.group:
             weights *= recode.recoded_values(scale_bytes, format).repeat_interleave(format.group, 1)

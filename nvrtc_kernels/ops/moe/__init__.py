@@ -1,0 +1,1 @@
+"""A mixture of quantised experts: routing, two grouped GEMMs and the weighted sum."""

@@ -1,0 +1,136 @@
+"""nk.moe: the argument checks, the eager path, and the torch ops that tracing sees."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...quant.packed import DTYPE_NAMES, PackedWeight, require_packed
+from ..linear.checks import check_input, check_like, check_out
+from ..tracing import is_eager
+from .plan import MAX_TOP_K
+from .problem import MoeProblem, rows_per_output
+from .reference import moe_reference
+from .runner import Runner
+
+_problem = cache(MoeProblem)
+
+
+@cache
+def _runner(device: int, *fields: Any) -> Runner:
+    return Runner(MoeProblem(*fields), device)
+
+
+def moe(
+    x: Tensor,
+    w_up: PackedWeight,
+    w_down: PackedWeight,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    activation: str = "swiglu",
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """For each token of x [..., H], the weighted sum of its experts' down(activation(up(x))). Forward only.
+
+    `w_up` is an [E, I, H] stack for "relu2". For "swiglu" it is [E, 2I, H]: the gate rows, then the up rows. `w_down`
+    is [E, H, I]. `topk_ids` and `topk_weights` are [..., top_k]. An id outside 0 to E - 1, such as -1, adds nothing.
+    With `batch_invariant`, a token's bits are the same in every call.
+    """
+    _check_stacks(w_up, w_down, activation)
+    _check_tensors(x, w_up, topk_ids, topk_weights, out)
+    stacks = (w_up._tiles, w_up._scales, w_down._tiles, w_down._scales)
+    options = (w_down._k, w_up._format, w_down._format, activation, bool(batch_invariant))
+    if is_eager(x, topk_ids, topk_weights):
+        return _run(x, topk_ids, topk_weights, *stacks, *options, out)
+    inputs = (x.detach(), topk_ids, topk_weights.detach())
+    if out is None:
+        y: Tensor = torch.ops.nvrtc_kernels.moe(*inputs, *stacks, *options)
+        return y
+    torch.ops.nvrtc_kernels.moe_out(*inputs, *stacks, *options, out)
+    return out
+
+
+def preload_experts(w_up: PackedWeight, w_down: PackedWeight, activation: str, batch_invariant: bool) -> None:
+    _check_stacks(w_up, w_down, activation)
+    if w_up.device.type == "cuda":
+        options = (w_up._format, w_down._format, activation, DTYPE_NAMES[w_up._dtype], batch_invariant)
+        _runner(w_up.device.index, *w_down.shape, *options).load_all()
+
+
+def _check_stacks(w_up: PackedWeight, w_down: PackedWeight, activation: str) -> None:
+    for name, w in (("w_up", w_up), ("w_down", w_down)):
+        require_packed(w, name)
+        if not w._experts:
+            raise ValueError(f"{name} must be an [E, N, K] stack of experts, but its shape is {list(w.shape)}")
+    wanted = [w_down._experts, w_down._k * rows_per_output(activation), w_down._n]
+    if [w_up._experts, w_up._n, w_up._k] != wanted:
+        raise ValueError(
+            f"with w_down of shape {list(w_down.shape)} and activation {activation!r}, "
+            f"w_up must have shape {wanted}, not {list(w_up.shape)}"
+        )
+    if w_up._dtype != w_down._dtype:
+        raise TypeError(f"w_up was packed for dtype {w_up._dtype}, but w_down for {w_down._dtype}")
+    if w_up._tiles.device != w_down._tiles.device:
+        raise ValueError(f"w_up is on device {w_up.device}, but w_down is on {w_down.device}")
+
+
+def _check_tensors(x: Tensor, w_up: PackedWeight, ids: Tensor, weights: Tensor, out: Tensor | None) -> None:
+    check_input(x, w_up)
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"topk_ids must be a tensor, not {type(ids).__name__}")
+    shape, device = ids.shape, x.device
+    if not shape or not 1 <= shape[-1] <= MAX_TOP_K:
+        raise ValueError(f"topk_ids has shape {list(shape)}, but its last dimension must be from 1 to {MAX_TOP_K}")
+    check_like("topk_ids", ids, (*x.shape[:-1], shape[-1]), (torch.int32, torch.int64), device)
+    check_like("topk_weights", weights, shape, (torch.float32, x.dtype), device)
+    if out is not None:
+        check_out(out, x.shape, x)
+
+
+def _run(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up_tiles: Tensor,
+    up_scales: Tensor,
+    down_tiles: Tensor,
+    down_scales: Tensor,
+    width: int,
+    up_format: str,
+    down_format: str,
+    activation: str,
+    batch_invariant: bool,
+    out: Tensor | None = None,
+) -> Tensor:
+    up, down, dtype = (up_tiles, up_scales), (down_tiles, down_scales), DTYPE_NAMES[x.dtype]
+    fields = (up_tiles.shape[0], x.shape[-1], width, up_format, down_format, activation, dtype, batch_invariant)
+    if x.is_cuda:
+        return _runner(x.get_device(), *fields).run(x, up, down, ids, weights, out)
+    y = _shape_only(x) if x.is_meta else moe_reference(_problem(*fields), x, up, down, ids, weights)
+    return y if out is None else out.copy_(y)
+
+
+def _shape_only(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _run_out(*arguments: Any) -> None:
+    _run(*arguments)
+
+
+# The kernels are chosen inside the op, so one compiled graph serves every number of tokens.
+_INPUTS = (
+    "Tensor x, Tensor ids, Tensor weights, Tensor up_tiles, Tensor up_scales, Tensor down_tiles, Tensor down_scales, "
+    "int width, str up_format, str down_format, str activation, bool batch_invariant"
+)
+_library = torch.library.Library("nvrtc_kernels", "FRAGMENT")
+_library.define(f"moe({_INPUTS}) -> Tensor")
+_library.define(f"moe_out({_INPUTS}, Tensor(a!) out) -> ()")
+for _key in ("CPU", "CUDA"):
+    _library.impl("moe", _run, _key)
+    _library.impl("moe_out", _run_out, _key)
+torch.library.register_fake("nvrtc_kernels::moe", _shape_only, lib=_library)
+torch.library.register_fake("nvrtc_kernels::moe_out", lambda *_: None, lib=_library)

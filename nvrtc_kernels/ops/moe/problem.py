@@ -1,0 +1,46 @@
+"""What a model fixes about one layer of experts."""
+
+from dataclasses import dataclass
+
+from ...quant.formats import check_experts
+from ..linear.problem import LinearProblem
+
+ACTIVATIONS = {"swiglu": 2, "relu2": 1}  # rows of w_up for each of the activation's outputs
+
+
+def rows_per_output(activation: str) -> int:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+    return ACTIVATIONS[activation]
+
+
+@dataclass(frozen=True)
+class MoeProblem:
+    """How many experts each token takes is a run-time argument, and so is not here."""
+
+    experts: int  # on this rank
+    hidden: int  # K of w_up and N of w_down
+    width: int  # K of w_down; w_up has that many rows, or twice as many if it is gated
+    up_format: str
+    down_format: str
+    activation: str = "swiglu"
+    dtype: str = "bf16"
+    batch_invariant: bool = False
+
+    def __post_init__(self) -> None:
+        check_experts(self.experts)
+        _ = self.down, self.up  # they check the other fields
+
+    @property
+    def gated(self) -> bool:
+        return rows_per_output(self.activation) == 2
+
+    @property
+    def up(self) -> LinearProblem:
+        """One expert's first layer."""
+        n = self.width * rows_per_output(self.activation)
+        return LinearProblem(n, self.hidden, self.up_format, self.dtype, self.batch_invariant)
+
+    @property
+    def down(self) -> LinearProblem:
+        return LinearProblem(self.hidden, self.width, self.down_format, self.dtype, self.batch_invariant)

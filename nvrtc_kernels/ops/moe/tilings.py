@@ -1,0 +1,193 @@
+"""The kernels' parameters, and the registers and shared memory that follow from them."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ...jit.program import Program
+from ...jit.target import Target
+from ...quant.formats import TILE_N, ceil_div, get_format
+from ..linear.problem import LinearProblem
+from ..linear.tilings import is_hopper, register_budget, shared_budget
+from .problem import MoeProblem
+
+_CHOICES = "Pii"  # templates/moe/groups.cu.j2
+_FRAGMENT_BYTES = 512
+_UNITS_PER_BLOCK = 32  # of the skinny kernel: one for each lane
+ROUTE_THREADS = 512
+SUM_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """One of a problem's two grouped GEMMs."""
+
+    layer: LinearProblem
+    role: str  # "down", or the activation that follows
+
+    @property
+    def runs(self) -> int:
+        return 2 if self.role == "swiglu" else 1
+
+    @property
+    def run_tiles(self) -> int:
+        return self.layer.n // (TILE_N * self.runs)
+
+
+def gemms(problem: MoeProblem) -> tuple[Gemm, Gemm]:
+    return Gemm(problem.up, problem.activation), Gemm(problem.down, "down")
+
+
+@dataclass(frozen=True)
+class Skinny:
+    """templates/moe/skinny.cu.j2"""
+
+    tiles: int  # of each run
+    tokens: int
+    warps: int
+    resident: int  # blocks per SM
+    stages: int = 2
+    warm: int = 0
+
+    @property
+    def _looks_ahead(self) -> bool:
+        """Whether registers hold two steps of x."""
+        return self.tokens <= 16
+
+    def shared_bytes(self, gemm: Gemm) -> int:
+        per_tile = self.stages * gemm.layer.tile_bytes + self.tokens // 8 * _FRAGMENT_BYTES
+        return self.warps * (gemm.runs * self.tiles * per_tile + 8 * self.stages) + 8
+
+    def fits(self, gemm: Gemm, target: Target) -> bool:
+        layer, tiles = gemm.layer, gemm.runs * self.tiles
+        registers = 56 + self.tokens * (tiles + (5 if self._looks_ahead else 3)) // 2  # an estimate
+        registers += 2 * gemm.runs * ceil_div(self.tiles, self.warps)
+        if layer.format == "fp8_block":
+            registers += self.tokens + 4 * tiles
+        if not is_hopper(target) and get_format(layer.format).bits == 8:
+            registers += 4 * tiles
+        if target.capability < 80:
+            registers += 12 + 6 * gemm.runs * ceil_div(self.tiles * layer.tile_bytes, 512)
+        return (
+            registers <= register_budget(self.resident * self.warps)
+            and self.shared_bytes(gemm) <= shared_budget(target, self.resident)
+            and self.tiles <= gemm.run_tiles
+            and self.warps <= layer.chunks
+        )
+
+    def blocks(self, gemm: Gemm, target: Target, groups: int) -> int:
+        units, wave = groups * ceil_div(gemm.run_tiles, self.tiles), target.sms * self.resident
+        return min(units, wave * ceil_div(units, wave * _UNITS_PER_BLOCK))
+
+    def program(self, gemm: Gemm, target: Target) -> Program:
+        params = asdict(self) | {"look_ahead": self._looks_ahead, "floats": gemm.role == "down"}
+        return _gemm_program("skinny", gemm, target, params, 32 * self.warps, self.shared_bytes(gemm))
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """templates/moe/tiled.cu.j2"""
+
+    tokens: int
+    resident: int
+    stages: int
+
+    def shared_bytes(self, gemm: Gemm) -> int:
+        return self.stages * (8 * gemm.layer.tile_bytes + 128 * self.tokens)
+
+    def fits(self, gemm: Gemm, target: Target) -> bool:
+        registers = 80 + self.tokens * 9 // 8 + 40 * (gemm.layer.format == "fp8_block")  # an estimate
+        if target.capability < 80:
+            registers += 6 * ceil_div(self.shared_bytes(gemm), 2048 * self.stages)
+        if registers > register_budget(4 * self.resident):
+            return False
+        return self.shared_bytes(gemm) <= shared_budget(target, self.resident)
+
+    def blocks(self, gemm: Gemm, target: Target, groups: int) -> int:
+        return groups * ceil_div(gemm.layer.tiles, 8)
+
+    def program(self, gemm: Gemm, target: Target) -> Program:
+        return _gemm_program("tiled", gemm, target, asdict(self) | {"floats": False}, 128, self.shared_bytes(gemm))
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    """templates/moe/wgmma.cu.j2"""
+
+    groups: int  # consumer warpgroups
+    tokens: int
+    resident: int = 1
+    step: int = 16  # between the widths of its MMAs
+    most_stages: int = 8
+    stagger: bool = False
+
+    def _stage_bytes(self, gemm: Gemm) -> int:
+        return 128 * self.tokens + 4 * self.groups * gemm.layer.tile_bytes + 256 + 16
+
+    def _stages(self, gemm: Gemm, target: Target) -> int:
+        room = shared_budget(target, self.resident) - 8200 * self.groups
+        return min(self.most_stages, room // self._stage_bytes(gemm))
+
+    def _registers(self, gemm: Gemm) -> int:
+        """Of a consumer thread: an estimate."""
+        return 64 + self.tokens if gemm.layer.format == "fp8_block" else 48 + self.tokens // 2
+
+    def _moved_registers(self, gemm: Gemm) -> int:
+        """What a consumer thread grows to if it needs the producer's registers, else 0."""
+        if self.resident > 1 or self._registers(gemm) + 8 <= register_budget(4 * self.groups + 4):
+            return 0
+        return {2: 224, 3: 152}.get(self.groups, 0)
+
+    def fits(self, gemm: Gemm, target: Target) -> bool:
+        registers = self._moved_registers(gemm) or register_budget(self.resident * (4 * self.groups + 4))
+        return self._registers(gemm) <= registers and self._stages(gemm, target) >= 3
+
+    def blocks(self, gemm: Gemm, target: Target, groups: int) -> int:
+        return min(groups * ceil_div(gemm.layer.tiles, 4 * self.groups), target.sms * self.resident)
+
+    def program(self, gemm: Gemm, target: Target) -> Program:
+        stages, widths = self._stages(gemm, target), [*range(self.step, self.tokens + 1, self.step)]
+        params = {"stages": stages, "widths": widths, "registers": self._moved_registers(gemm), "floats": False}
+        shared = stages * self._stage_bytes(gemm) + 8200 * self.groups
+        return _gemm_program("wgmma", gemm, target, asdict(self) | params, 128 * self.groups + 128, shared)
+
+
+Tiling = Skinny | Tiled | Wgmma
+
+
+def _gemm_program(
+    kernel: str, gemm: Gemm, target: Target, tiling: dict[str, Any], threads: int, shared_bytes: int
+) -> Program:
+    if is_hopper(target):  # as for the linear kernels: an SM must not have room for more blocks than were planned
+        shared_bytes = max(shared_bytes, shared_budget(target, tiling["resident"] + 1) + 256)
+    layer, format = gemm.layer, get_format(gemm.layer.format)
+    weights = {"bits": format.bits, "group": format.group, "tile_bytes": format.tile_bytes, "role": gemm.role}
+    label = f"{layer.format}-{layer.dtype}-{layer.n}x{layer.k}-{gemm.role}-m{tiling['tokens']}"
+    return _program(kernel, label, target, asdict(layer) | weights | tiling, "PPPPPPiII4x", threads, shared_bytes)
+
+
+def route_program(experts: int, target: Target) -> Program:
+    threads = ROUTE_THREADS if experts <= ROUTE_THREADS else 2 * ROUTE_THREADS
+    each = ceil_div(experts, threads)
+    return _program("route", f"e{each * threads}", target, {"each": each}, "PPiiii", threads, 12 * each * threads + 128)
+
+
+def sum_program(problem: MoeProblem, target: Target, floats: bool) -> Program:
+    label = f"{'fp32' if floats else problem.dtype}-{problem.dtype}-{problem.hidden}"
+    params = {"hidden": problem.hidden, "dtype": problem.dtype, "floats": floats}
+    return _program("sum", label, target, params, "PPPPqi4x", SUM_THREADS, 0)
+
+
+def _program(
+    kernel: str, label: str, target: Target, params: dict[str, Any], fields: str, threads: int, shared_bytes: int
+) -> Program:
+    return Program(
+        name=f"moe_{kernel}",
+        label=label,
+        template=f"moe/{kernel}.cu.j2",
+        params=params | {"hopper": is_hopper(target), "threads": threads, "shared_bytes": shared_bytes},
+        target=target,
+        arguments=(_CHOICES + fields,),
+        threads=threads,
+        shared_bytes=shared_bytes,
+        overlap=is_hopper(target),
+    )
