@@ -1,0 +1,143 @@
+"""Fusing and cutting weights in a checkpoint's layout. Every weight keeps its exact value."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from .checkpoint import Checkpoint, block_grid, parse, per_row, spelled
+from .formats import FP8_BLOCK
+from .packed import Scale
+
+Shard = tuple[Tensor, Tensor, Tensor | None]  # weight, weight_scale and global_scale
+GivenShard = Sequence[Scale | None]
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Puts a layer's name in front of complaints about its tensors."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if not name:
+            raise
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
+
+
+def fuse_shards(shards: Sequence[GivenShard], format: str = "nvfp4", *, name: str = "") -> Shard:
+    """Joins the rows of weights that share an input, such as q, k and v. Each row keeps its own shard's scales.
+
+    A shard, and the result, is (weight, weight_scale, global_scale) as pack_weight takes them, for a weight or a stack
+    of experts. Errors start with `name`.
+    """
+    with naming(name):
+        if not isinstance(shards, list | tuple) or not shards:
+            raise ValueError("shards must be a list of one or more (weight, weight_scale, global_scale)")
+        parts = []
+        for index, shard in enumerate(shards):
+            with naming(f"shard {index}"):
+                parts.append(_parse(shard, format))
+        if len({(*each.shape[:-2], each.shape[-1], each.format, each.weight.device) for each in parts}) > 1:
+            listed = ", ".join(f"{spelled(each.shape)} {each.format.name} on {each.weight.device}" for each in parts)
+            raise ValueError(f"shards may differ only in N, but they are {listed}")
+        if len({each.global_scale is None for each in parts}) > 1:
+            raise ValueError("some shards have a global_scale and others lack it")
+        for index, each in enumerate(parts[:-1]):
+            if each.format.name == "fp8_block" and each.shape[-2] % FP8_BLOCK:
+                raise ValueError(f"shard {index} has {each.shape[-2]} rows and so ends inside a scale block of 128")
+        return _join([_spread(each) for each in parts], len(parts[0].shape) - 2).tensors()
+
+
+def cut_shard(
+    whole: GivenShard,
+    format: str = "nvfp4",
+    *,
+    dim: int,
+    rank: int,
+    ranks: int,
+    sections: Sequence[int] | None = None,
+    name: str = "",
+) -> Shard:
+    """One rank's part of (weight, weight_scale, global_scale), cut along `dim` of [N, K] or [E, N, K].
+
+    `sections` are the sizes of what was fused along that dimension, such as gate and up; each is cut on its own. The
+    result shares no memory with the whole. Errors start with `name`.
+    """
+    with naming(name):
+        stored = _spread(_parse(whole, format))
+        dims = len(stored.shape)
+        if type(dim) is not int or not -dims <= dim < dims:
+            raise ValueError(
+                f"dim must be from {-dims} to {dims - 1} for a {spelled(stored.shape)} weight, not {dim!r}"
+            )
+        if type(ranks) is not int or type(rank) is not int or not 0 <= rank < ranks:
+            raise ValueError(f"rank must be an integer from 0 to ranks - 1, not {rank!r} of {ranks!r}")
+        dim %= dims
+        axis, size = "ENK"[dim - dims], stored.shape[dim]
+        sizes = [size] if sections is None else list(sections)
+        if not all(type(each) is int and each > 0 for each in sizes) or sum(sizes) != size:
+            raise ValueError(f"sections must be positive integers that add up to {axis} = {size}, not {sections!r}")
+        pieces = []
+        for start, length in zip(accumulate(sizes, initial=0), sizes, strict=False):
+            if length % ranks:
+                raise ValueError(f"{axis} = {length} does not divide among {ranks} ranks")
+            step = length // ranks
+            _check_cut(stored, axis, step, [start, *([step] if ranks > 1 else [])])
+            pieces.append(_narrow(stored, dim, start + rank * step, step))
+        return _join(pieces, dim).tensors()
+
+
+def _parse(shard: GivenShard, format: str) -> Checkpoint:
+    if not isinstance(shard, list | tuple) or len(shard) not in (2, 3):
+        raise TypeError(f"expected (weight, weight_scale, global_scale), not {type(shard).__name__}")
+    if len(shard) == 2 and format == "nvfp4":
+        raise ValueError("its global_scale is missing; give None if it has none")
+    return parse(shard[0], shard[1], shard[2] if shard[2:] else None, format)
+
+
+def _spread(stored: Checkpoint) -> Checkpoint:
+    """With scales whose dimensions are the weight's leading ones."""
+    shape, scale, factor = stored.shape, stored.weight_scale, stored.global_scale
+    if stored.format.name == "fp8":
+        scale = per_row(scale, shape)
+    elif stored.format.name == "fp8_block":
+        scale = scale.reshape(*shape[:-2], *block_grid(*shape[-2:]))
+    return Checkpoint(stored.format, stored.weight, scale, None if factor is None else per_row(factor, shape))
+
+
+def _block(stored: Checkpoint, axis: str) -> int:
+    """How many weights along this axis share an entry of weight_scale."""
+    if stored.format.name == "fp8_block" and axis != "E":
+        return FP8_BLOCK
+    return stored.format.group if stored.format.group and axis == "K" else 1
+
+
+def _check_cut(stored: Checkpoint, axis: str, step: int, places: list[int]) -> None:
+    """Does not depend on the rank, so that all ranks refuse together."""
+    format, block = stored.format, _block(stored, axis)
+    if any(place % block for place in places):
+        raise ValueError(f"{axis} = {step} per rank cuts inside a {format.name} scale block of {block}")
+    if axis == "K" and step % format.k_multiple:
+        raise ValueError(f"K = {step} per rank is no multiple of {format.k_multiple}, which {format.name} needs")
+
+
+def _narrow(stored: Checkpoint, dim: int, start: int, length: int) -> Checkpoint:
+    axis = "ENK"[dim - len(stored.shape)]
+
+    def narrow(tensor: Tensor, unit: int) -> Tensor:
+        return tensor.narrow(dim, start // unit, -(-length // unit)) if dim < tensor.dim() else tensor
+
+    weight = narrow(stored.weight, 8 // stored.format.bits if axis == "K" else 1)
+    factor = None if stored.global_scale is None else narrow(stored.global_scale, 1)
+    return Checkpoint(stored.format, weight, narrow(stored.weight_scale, _block(stored, axis)), factor)
+
+
+def _join(parts: list[Checkpoint], dim: int) -> Checkpoint:
+    def join(tensors: list[Tensor]) -> Tensor:
+        return torch.cat(tensors, dim) if dim < tensors[0].dim() else torch.cat(tensors[:1])
+
+    factors = [each.global_scale for each in parts if each.global_scale is not None]
+    weight, scale = join([each.weight for each in parts]), join([each.weight_scale for each in parts])
+    return Checkpoint(parts[0].format, weight, scale, join(factors) if factors else None)
