@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import DTYPES, FORMATS, Weight, random_weight
+from oracle import DTYPES, FORMATS, Weight, random_weight, stacked
 from safetensors.torch import load_file
 
 import nvrtc_kernels as nk
@@ -163,3 +163,70 @@ def test_bad_options_are_refused_by_name():
         nk.quantize(torch.full((4, 16), float("nan")))
     with pytest.raises(ValueError, match="per_row"):
         nk.quantize(torch.ones(4, 16), per_row=True)
+
+
+def random_stack(experts, n, k, format, device="cpu"):
+    weights = [random_weight(n, k, format, device) for _ in range(experts)]
+    return stacked(weights), torch.stack([w.exact() for w in weights])
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 32), (5, 41, 96), (70, 130, 160), (2, 1100, 1056)], ids=str)
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stack_keeps_every_value(format, shape, device):
+    """Experts are packed all at once, several at a time, or each in slices."""
+    tensors, exact = random_stack(*shape, format, device)
+    w = nk.pack_weight(*tensors, format.removesuffix("_block") if shape[1] > 128 else format)
+    assert (w.shape, w.format) == (shape, format)
+    torch.testing.assert_close(nk.dequantize(w).double(), exact, rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (3, 1), (3, 1, 1), (3, 2), (3, 32), (3, 32, 1)], ids=str)
+@pytest.mark.parametrize("format", ["nvfp4", "fp8"])
+def test_a_stacks_scale_is_per_expert_per_half_or_per_row(format, shape):
+    (weight, scale, _), _ = random_stack(3, 32, 48, format)
+    factor = torch.exp2(torch.arange(torch.Size(shape).numel()) - 40.0).view(shape)
+    plain, scaled = (
+        nk.pack_weight(weight, *((each, None) if format == "fp8" else (scale, each)), format) for each in (1.0, factor)
+    )
+    for expert, row in [(0, 0), (1, 15), (1, 16), (2, 31)]:
+        own = factor[expert].flatten() if shape else factor[None]
+        expected = nk.dequantize(plain)[expert, row] * own[row * len(own) // 32]
+        assert torch.equal(nk.dequantize(scaled)[expert, row], expected)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_expert_of_a_stack_is_quantised_alone(format):
+    dense = torch.randn(3, 130, 64) * torch.tensor([1.0, 0.0, 300.0])[:, None, None]
+    alone = [nk.dequantize(nk.pack_weight(*nk.quantize(expert, format), format)) for expert in dense]
+    assert torch.equal(nk.dequantize(nk.pack_weight(*nk.quantize(dense, format), format)), torch.stack(alone))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stack_reloads_saves_and_copies(format):
+    (first, _), (second, exact) = (random_stack(3, 130, 160, format) for _ in range(2))
+    w, file = nk.pack_weight(*first, format), io.BytesIO()
+    address = w._tiles.data_ptr()
+    with pytest.raises(ValueError, match=r"shape \[2, 130, 160\]"):
+        w.copy_(*random_stack(2, 130, 160, format)[0])
+    torch.save(w.copy_(*second), file)
+    assert w._tiles.data_ptr() == address and "3 x 130 x 160" in repr(w)
+    for twin in (w, torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(w)):
+        torch.testing.assert_close(nk.dequantize(twin).double(), exact, rtol=2e-7, atol=0)
+
+
+def test_bad_stacks_are_refused_by_name():
+    codes, scales = CODES.expand(3, -1, -1), SCALES.view(torch.uint8).repeat(3, 1, 1)
+    spoiled = scales.clone()
+    spoiled[2, 5, 1] = 0x7F
+    for arguments, cause in [
+        ((codes[None], scales[None]), "or three for a stack of experts"),
+        ((codes[:0], scales[:0]), "from 1 to 4096 experts, not 0"),
+        ((CODES.expand(4097, -1, -1), scales), "from 1 to 4096 experts, not 4097"),
+        ((codes, SCALES), r"weight_scale must have shape \[3, 8, 2\]"),
+        ((codes, spoiled), r"weight_scale holds NaN at \[2, 5, 1\]"),
+        ((codes, scales, torch.ones(8)), r"\[3\] \(per expert\), \[3, 2\] \(per half"),
+        ((codes[:, :7], scales[:, :7], torch.ones(3, 2)), "for an even N"),
+        ((FP8.expand(3, -1, -1), torch.ones(8), None, "fp8"), r"\[3, 1, 1\] \(per 128 x 128 block\)"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            nk.pack_weight(*arguments)

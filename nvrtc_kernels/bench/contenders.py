@@ -4,6 +4,7 @@ import copy
 import importlib.util
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,29 +47,36 @@ class Workload:
         """With and without overlapped launches; empty if Humming is absent or is not compared on this format."""
         if self.format not in ("nvfp4", "fp8") or importlib.util.find_spec("humming") is None:
             return []
-        from humming.layer import HummingLayer
+        twins = humming_layers(self.stored, self.dtype, copies_for(self.nbytes))
+        return [twins, [partial(twin, use_pdl=True) for twin in twins]]
 
-        weight, scale, global_scale = self.stored
-        config = (
-            {"quant_method": "fp8"} if global_scale is None else {"quant_method": "modelopt", "quant_algo": "nvfp4"}
-        )
-        layer = HummingLayer(
-            shape_n=self.n,
-            shape_k=self.k,
-            weight_config=config,
-            torch_dtype=self.dtype,
-            pad_n_to_multiple=256,
-            pad_k_to_multiple=128,
-        ).cuda()
-        layer.weight.data.copy_(weight)
-        layer.weight_scale.data.copy_(scale)
-        if global_scale is not None:
-            layer.weight_scale_2.data.copy_(global_scale)
-        layer.transform()
-        twins = [copy.copy(layer) for _ in range(copies_for(self.nbytes))]
-        for twin in twins:
-            twin._parameters, twin._buffers = copy.deepcopy((layer._parameters, layer._buffers))
-        return [list(twins), [partial(twin, use_pdl=True) for twin in twins]]
+
+def humming_layers(
+    stored: tuple[Tensor, Tensor, Tensor | None], dtype: torch.dtype, copies: int, pad_n: int = 256
+) -> list[Any]:
+    """Copies of an NVFP4 or FP8 weight, or of a stack of them, as Humming's layers."""
+    from humming.layer import HummingLayer
+
+    weight, scale, global_scale = stored
+    config = {"quant_method": "fp8"} if global_scale is None else {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+    layer = HummingLayer(
+        shape_n=weight.shape[-2],
+        shape_k=weight.shape[-1] * (1 if global_scale is None else 2),
+        num_experts=len(weight) if weight.dim() == 3 else None,
+        weight_config=config,
+        torch_dtype=dtype,
+        pad_n_to_multiple=pad_n,
+        pad_k_to_multiple=128,
+    ).cuda()
+    layer.weight.data.copy_(weight)
+    layer.weight_scale.data.copy_(scale)
+    if global_scale is not None:
+        layer.weight_scale_2.data.copy_(global_scale)
+    layer.transform()
+    twins = [copy.copy(layer) for _ in range(copies)]
+    for twin in twins:
+        twin._parameters, twin._buffers = copy.deepcopy((layer._parameters, layer._buffers))
+    return twins
 
 
 def relative_error(y: Tensor, exact: Tensor) -> float:

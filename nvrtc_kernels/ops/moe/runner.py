@@ -15,7 +15,7 @@ from ..linear.runner import _row_stride as row_stride
 from .plan import Plan, all_plans, choose_plan, tokens_per_pass
 from .problem import MoeProblem
 from .reference import Stack
-from .tilings import SUM_THREADS, gemms
+from .tilings import gemms, sum_blocks
 
 _REMEMBERED_SIZES = 1024
 _ROUTES_PER_BLOCK = 1024
@@ -51,7 +51,7 @@ class Runner:
         up, down = gemms(problem)
         blocks = [min(ceil_div(routes, _ROUTES_PER_BLOCK), target.sms)] if plan.sorts else []
         blocks += [plan.up.blocks(up, target, groups), plan.down.blocks(down, target, groups)]
-        blocks += [size * ceil_div(output_bytes, 16 * SUM_THREADS)]
+        blocks += [sum_blocks(problem, size, plan.floats)]
         kernels = map(self._load, plan.programs(problem, target))
         outputs_at = ceil_div(2 * routes * problem.width, 128) * 128
         groups_at = outputs_at + routes * output_bytes

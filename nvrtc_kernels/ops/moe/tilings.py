@@ -171,6 +171,10 @@ def route_program(experts: int, target: Target) -> Program:
     return _program("route", f"e{each * threads}", target, {"each": each}, "PPiiii", threads, 12 * each * threads + 128)
 
 
+def sum_blocks(problem: MoeProblem, tokens: int, floats: bool) -> int:
+    return tokens * ceil_div(problem.hidden, SUM_THREADS * (4 if floats else 8))
+
+
 def sum_program(problem: MoeProblem, target: Target, floats: bool) -> Program:
     label = f"{'fp32' if floats else problem.dtype}-{problem.dtype}-{problem.hidden}"
     params = {"hidden": problem.hidden, "dtype": problem.dtype, "floats": floats}

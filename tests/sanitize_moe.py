@@ -1,0 +1,28 @@
+"""Runs the experts' kernels under compute-sanitizer's tools. Needs a GPU and the CUDA toolkit."""
+
+import sys
+
+import sanitize
+
+LAYERS = [(352, 672, "nvfp4", "swiglu"), (208, 144, "fp8_block", "relu2")]
+
+
+def exercise():
+    import torch
+    from oracle import random_experts, random_routes
+
+    import nvrtc_kernels as nk
+
+    for hidden, width, format, activation in LAYERS:
+        layer = random_experts(8, hidden, width, format, activation)
+        packed = [w.to("cuda") for w in layer.pack(torch.float16)]
+        for tokens in (1, 5, 30, 80, 200, 600):
+            x = torch.randn(tokens, hidden, dtype=torch.float16)
+            ids, weights = random_routes(tokens, 2, 8, absent=0.1)
+            y = nk.moe(x.cuda(), *packed, ids.cuda(), weights.cuda(), activation=activation)
+            layer.check(y.cpu(), x, ids, weights)
+
+
+if __name__ == "__main__":
+    sanitize.__file__ = __file__  # the script that sanitize.main runs under each tool
+    exercise() if sys.argv[1:] == ["exercise"] else sanitize.main()
