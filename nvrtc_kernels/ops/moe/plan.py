@@ -14,6 +14,7 @@ from .tilings import Skinny, Tiling, Wgmma, gemms, route_program, sum_program
 
 MAX_TOP_K = 1024
 MAX_TOKENS = 2**24
+MAX_SPAN = 2**34  # elements of a GEMM's input in one pass: its rows have 32-bit offsets, in pieces of 16 bytes
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def tokens_per_pass(problem: MoeProblem, tokens: int, top_k: int) -> int:
     if tokens > MAX_TOKENS:
         raise ValueError(f"x has {tokens} tokens; the limit is {MAX_TOKENS}")
     most_routes = min(max(512 * problem.experts, 2**16), 2**20)  # the kernels' division by top_k is exact up to there
+    most_routes = min(most_routes, MAX_SPAN // max(problem.hidden, problem.width))
     return ceil_div(tokens, ceil_div(tokens, most_routes // top_k))
 
 

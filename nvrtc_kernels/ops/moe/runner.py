@@ -12,7 +12,7 @@ from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...quant.formats import ceil_div
 from ..linear.runner import _row_stride as row_stride
-from .plan import Plan, all_plans, choose_plan, tokens_per_pass
+from .plan import MAX_SPAN, Plan, all_plans, choose_plan, tokens_per_pass
 from .problem import MoeProblem
 from .reference import Stack
 from .tilings import gemms, sum_blocks
@@ -82,7 +82,7 @@ class Runner:
         if tokens == 0:
             return x.new_empty(x.shape) if out is None else out
         each = self._by_size.get((tokens, top_k)) or self.resolve(tokens, top_k)
-        if not (x_stride := _usable_stride(x)):
+        if not 0 < (x_stride := _usable_stride(x)) * each.tokens <= MAX_SPAN:
             x, x_stride = x.clone(memory_format=torch.contiguous_format), hidden
         ids, weights = ids.contiguous(), weights.contiguous()
 
@@ -130,7 +130,7 @@ class Runner:
             )
         else:
             groups = routes = 0
-        common = groups, routes, each.groups, x[1], ceil_div(2**31, top_k)
+        common = groups, routes, each.groups, x[1] // 8, ceil_div(2**31, top_k)
         for (kernel, blocks), (tiles, scales), *buffers in (
             (first, up, x[0], activations),
             (second, down, activations, outputs),
@@ -144,4 +144,4 @@ class Runner:
 def _usable_stride(tensor: Tensor) -> int:
     """The distance between the tensor's rows, or 0 if the kernels cannot use it in place."""
     stride = tensor.shape[-1] if tensor.is_contiguous() else row_stride(tensor)
-    return stride if stride % 8 == 0 and stride < 2**32 and tensor.data_ptr() % 16 == 0 else 0
+    return stride if stride % 8 == 0 and tensor.data_ptr() % 16 == 0 else 0

@@ -121,7 +121,7 @@ class Wgmma:
     stagger: bool = False
 
     def _stage_bytes(self, gemm: Gemm) -> int:
-        return 128 * self.tokens + 4 * self.groups * gemm.layer.tile_bytes + 256 + 16
+        return 128 * self.tokens + 4 * self.groups * gemm.layer.tile_bytes + 384 + 16
 
     def _stages(self, gemm: Gemm, target: Target) -> int:
         room = shared_budget(target, self.resident) - 8200 * self.groups
