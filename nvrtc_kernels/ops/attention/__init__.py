@@ -1,0 +1,1 @@
+"""Forward attention with FlashAttention's interface."""

@@ -1,0 +1,172 @@
+"""The three attention functions, with sgl_kernel's arguments. They only translate; op.py does the work."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ...errors import UnsupportedError
+from .call import Inputs, make_options
+from .op import attend
+
+Window = Sequence[int | None] | None
+# Arguments of FlashAttention and SGLang that no kernel here implements. Each is accepted while it is off.
+_ABSENT = frozenset(
+    ("only_qv", "score_mod", "mask_mod", "aux_tensors", "sfq", "sfk", "sfv", "rel_bias", "rel_bias_prep_cache")
+    + ("rel_bias_presheared", "alibi_slopes", "dropout_p", "gather_kv_indices", "block_sparse_tensors")
+)
+
+
+def _refuse(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, int | float) and value == 0):
+        raise UnsupportedError(f"attention does not implement the argument {name}")
+
+
+def _refuse_others(others: dict[str, object]) -> None:
+    for name, value in others.items():
+        if name not in _ABSENT:
+            raise TypeError(f"attention got an unexpected keyword argument {name!r}")
+        _refuse(name, value)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int | None = 0,
+    softcap: float | None = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+    *,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    ver: int | None = None,
+    out: Tensor | None = None,
+    **others: object,
+) -> Any:
+    """Attention of q [B, Sq, H, D] over k [B, Sk, Hk, D] and v [B, Sk, Hk, Dv]. Forward only.
+
+    Returns out [B, Sq, H, Dv], or (out, lse) with `return_softmax_lse` or its FA3 name, `return_attn_probs`.
+    """
+    _refuse_others(others)
+    inputs = Inputs(q, k, v, qv, None, None, None, None, None, q_descale, k_descale, v_descale, sinks)
+    lse = return_softmax_lse or return_attn_probs
+    options = make_options(
+        softmax_scale, causal, window_size, attention_chunk, softcap, num_splits, sm_margin, lse, ver
+    )
+    return attend(inputs, options, out)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int | None = 0,
+    softcap: float | None = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    ver: int | None = None,
+    *,
+    out: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    **others: object,
+) -> Any:
+    """Attention over a ragged batch: q is [total_q, H, D], and k and v are packed alike or paged.
+
+    Lengths are read on the device. `max_seqlen_q` only helps to choose the kernel; `max_seqlen_k` is not needed.
+    """
+    _refuse_others(others)
+    lengths = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k
+    inputs = Inputs(q, k, v, qv, *lengths, page_table, q_descale, k_descale, v_descale, sinks)
+    lse = return_softmax_lse or return_attn_probs
+    options = make_options(
+        softmax_scale, causal, window_size, attention_chunk, softcap, num_splits, sm_margin, lse, ver, max_seqlen_q
+    )
+    return attend(inputs, options, out)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: None = None,
+    v: None = None,
+    qv: Tensor | None = None,
+    rotary_cos: None = None,
+    rotary_sin: None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: None = None,
+    cache_leftpad: None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    attention_chunk: int | None = None,
+    softcap: float | None = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: object = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    ver: int | None = None,
+    *,
+    out: Tensor | None = None,
+    max_seqlen_k: int | None = None,
+    **others: object,
+) -> Any:
+    """Attention over a cache that already holds the current tokens: [B, S, Hk, D], or [pages, page_size, Hk, D].
+
+    `cu_seqlens_k_new` and `rotary_interleaved` describe appended keys, which are refused, so they have no effect.
+    """
+    _refuse_others(others)
+    if not (k is v is rotary_cos is rotary_sin is rotary_seqlens is cache_batch_idx is cache_leftpad is None):
+        names = "k", "v", "rotary_cos", "rotary_sin", "rotary_seqlens", "cache_batch_idx", "cache_leftpad"
+        values = k, v, rotary_cos, rotary_sin, rotary_seqlens, cache_batch_idx, cache_leftpad
+        for name, value in zip(names, values, strict=True):
+            _refuse(name, value)
+    each, shared = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
+    inputs = Inputs(
+        q, k_cache, v_cache, qv, cu_seqlens_q, None, None, each, page_table, q_descale, k_descale, v_descale, sinks
+    )
+    mask = causal, window_size, attention_chunk
+    options = make_options(
+        softmax_scale, *mask, softcap, num_splits, sm_margin, return_softmax_lse, ver, max_seqlen_q, shared
+    )
+    return attend(inputs, options, out)

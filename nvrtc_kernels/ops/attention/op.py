@@ -1,0 +1,78 @@
+"""Sends an attention call to the kernels, to the CPU reference, or to the torch op that tracing sees."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import require_tensor
+from ..tracing import is_eager
+from .call import Inputs, Options, result_dtype, result_shapes
+from .checks import check_ranks, describe
+from .reference import attention_reference
+from .runner import run
+
+_COUNT = len(Inputs._fields)
+
+
+def attend(inputs: Inputs, options: Options, out: Tensor | None) -> Any:
+    if is_eager(inputs.q, inputs.k, inputs.v):
+        result = _run(inputs, options, out)
+    else:
+        check_ranks(inputs)
+        arguments = (*[None if tensor is None else tensor.detach() for tensor in inputs], *options)
+        if out is None:
+            result = torch.ops.nvrtc_kernels.attention(*arguments)
+        else:
+            require_tensor("out", out)
+            result = out, torch.ops.nvrtc_kernels.attention_out(*arguments, out)
+    return result if options.return_lse else result[0]
+
+
+def _run(inputs: Inputs, options: Options, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    if inputs.q.is_cuda:
+        return run(inputs, options, out)
+    _, sizes = describe(inputs, options, out)
+    fresh, lse = _empty_results(inputs.q, inputs.v, True, out)
+    if inputs.q.is_meta:
+        return fresh if out is None else out, lse
+    # The reference writes as it goes, and `out` may overlap an input.
+    result = fresh.zero_() if out is None else fresh.copy_(out)
+    attention_reference(inputs, options, sizes, result, lse.fill_(-torch.inf))
+    return result if out is None else out.copy_(result), lse
+
+
+def _empty_results(q: Tensor, v: Tensor, with_lse: bool, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    out_shape, lse_shape = result_shapes(q, v)
+    lse = q.new_empty(lse_shape if with_lse else 0, dtype=torch.float32)
+    return q.new_empty(out_shape, dtype=result_dtype(q, out)), lse
+
+
+def _unflatten(arguments: tuple[Any, ...]) -> tuple[Inputs, Options]:
+    return Inputs(*arguments[:_COUNT]), Options(*arguments[_COUNT : _COUNT + len(Options._fields)])
+
+
+def _op(*arguments: Any, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    inputs, options = _unflatten(arguments)
+    result, lse = _run(inputs, options, out)
+    return result, lse if lse is not None and options.return_lse else result.new_empty(0, dtype=torch.float32)
+
+
+def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    inputs, options = _unflatten(arguments)
+    return _empty_results(inputs.q, inputs.v, options.return_lse)
+
+
+# The kernel is chosen inside the op, so one compiled graph serves every length.
+_INPUTS = ", ".join(f"Tensor{'?' * (index >= 3)} {name}" for index, name in enumerate(Inputs._fields)) + (
+    ", float? softmax_scale, SymInt left, SymInt right, SymInt attention_chunk, float softcap, int num_splits"
+    ", int sm_margin, bool return_lse, int ver, SymInt? max_seqlen_q, SymInt? cache_seqlens"
+)
+_library = torch.library.Library("nvrtc_kernels", "FRAGMENT")
+_library.define(f"attention({_INPUTS}) -> (Tensor, Tensor)")
+_library.define(f"attention_out({_INPUTS}, Tensor(a!) out) -> Tensor")
+for _key in ("CPU", "CUDA"):
+    _library.impl("attention", _op, _key)
+    _library.impl("attention_out", lambda *arguments: _op(*arguments, out=arguments[-1])[1], _key)
+torch.library.register_fake("nvrtc_kernels::attention", _fake, lib=_library)
+torch.library.register_fake("nvrtc_kernels::attention_out", lambda *arguments: _fake(*arguments)[1], lib=_library)

@@ -1,0 +1,76 @@
+"""What a model and its cache fix about one attention layer. Masks, sinks and lengths are run-time arguments."""
+
+from dataclasses import dataclass
+
+from ...quant.formats import DTYPES
+
+MAX_HEADS = 4096
+MAX_HEAD_DIM = 256
+MAX_VALUE_DIM = 512
+MAX_LENGTH = 2**29  # of one sequence's keys, and of its queries times the heads that share a KV head
+
+
+def _check_integer(name: str, value: int, low: int, high: int, multiple: int = 1) -> None:
+    if type(value) is not int:
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not low <= value <= high or value % multiple:
+        kind = f"a multiple of {multiple} " if multiple > 1 else ""
+        raise ValueError(f"{name} must be {kind}from {low} to {high}, not {value}")
+
+
+def _check_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    dtype: str = "bf16"  # of the arithmetic and the output; bf16 for FP8 queries, but fp16 on Turing
+    fp8_kv: bool = False
+    page_size: int = 0  # 0 without a page table
+    softcap: bool = False
+    absorbed: bool = False  # the call has qv
+    ver: int = 4
+
+    def __post_init__(self) -> None:
+        for name in ("fp8_kv", "softcap", "absorbed"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be a bool, not {getattr(self, name)!r}")
+        _check_integer("heads", self.heads, 1, MAX_HEADS)
+        _check_integer("kv_heads", self.kv_heads, 1, MAX_HEADS)
+        if self.heads % self.kv_heads:
+            raise ValueError(f"the {self.heads} query heads are not a multiple of the {self.kv_heads} KV heads")
+        step, note = (16, " of an FP8 cache") if self.fp8_kv else (8, "")
+        _check_integer(f"head_dim{note}", self.head_dim, step, MAX_HEAD_DIM, step)
+        _check_integer(f"V's head_dim{note}", self.value_dim, step, MAX_VALUE_DIM, step)
+        _check_integer("page_size", self.page_size, 0, MAX_LENGTH)
+        _check_integer("ver", self.ver, 3, 4)
+        _check_dtype(self.dtype)
+
+    @property
+    def group(self) -> int:
+        """Query heads per KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def element_bytes(self) -> int:
+        return 1 if self.fp8_kv else 2
+
+    @property
+    def key_bytes(self) -> int:
+        """K and V of one token and head."""
+        return (self.head_dim + self.value_dim) * self.element_bytes
+
+
+@dataclass(frozen=True)
+class MergeProblem:
+    value_dim: int
+    dtype: str = "bf16"
+
+    def __post_init__(self) -> None:
+        _check_integer("head_dim", self.value_dim, 8, MAX_VALUE_DIM, 8)
+        _check_dtype(self.dtype)

@@ -1,0 +1,77 @@
+"""Attention in plain torch, for CPU tensors."""
+
+import torch
+from torch import Tensor
+
+from .call import Inputs, Options
+from .checks import Sizes, is_uniform
+
+_MOST_SCORES = 2**22  # held at once
+
+
+@torch.no_grad()
+def attention_reference(inputs: Inputs, options: Options, sizes: Sizes, out: Tensor, lse: Tensor) -> None:
+    """Sums in float64, so that a row's result all but never depends on the rest of the call."""
+    q, qv, kv_heads = inputs.q, inputs.qv, inputs.k.shape[-2]
+    for b in range(sizes.batch):
+        rows = _tokens(b, inputs.cu_seqlens_q, inputs.seqused_q, sizes.most_queries)
+        keys = _tokens(b, inputs.cu_seqlens_k, inputs.seqused_k, sizes.most_keys, paged=inputs.page_table is not None)
+        k, v = (_gather(cache, b, keys, inputs) for cache in (inputs.k, inputs.v))
+        q_descale, k_descale, v_descale = (_descale(descale, b, kv_heads) for descale in inputs[9:12])
+        sequence = b if inputs.cu_seqlens_q is None else ...
+        step = max(1, _MOST_SCORES // (q.shape[-2] * max(len(keys), 1)))
+        for first in range(0, len(rows), step):
+            part = rows[first : first + step]
+            here = slice(part.start, part.stop)
+            scores = _scores(q[sequence][here], k)
+            if qv is not None:
+                scores += _scores(qv[sequence][here], v)
+            scores *= sizes.scale * q_descale * k_descale
+            if options.softcap:
+                scores = options.softcap * torch.tanh(scores / options.softcap)
+            positions = torch.arange(first, first + len(part)) + len(keys) - len(rows)
+            scores.masked_fill_(~_visible(positions[:, None], torch.arange(len(keys)), options), -torch.inf)
+            total = scores.logsumexp(-1)
+            if inputs.sinks is not None:
+                total = torch.logaddexp(total, inputs.sinks.double().view(kv_heads, -1, 1))
+            weights = (scores - total.clamp(min=-1e300)[..., None]).exp()
+            out[sequence][here] = torch.einsum("hgqk,khd->qhgd", weights * v_descale, v).flatten(1, 2)
+            lse[sequence][:, here] = total.flatten(0, 1)
+
+
+def _tokens(b: int, starts: Tensor | None, lengths: Tensor | None, most: int, paged: bool = False) -> range:
+    start, length = (0, most) if starts is None else (int(starts[b]), int(starts[b + 1] - starts[b]))
+    start = 0 if paged else min(max(start, 0), most)
+    return range(start, start + min(max(length if lengths is None else int(lengths[b]), 0), most - start))
+
+
+def _gather(cache: Tensor, b: int, keys: range, inputs: Inputs) -> Tensor:
+    if inputs.page_table is None:
+        return (cache[b] if inputs.cu_seqlens_k is None else cache)[keys.start : keys.stop].double()
+    pages, page_size = cache.shape[:2]
+    key = torch.arange(len(keys))
+    page = inputs.page_table[b, key // page_size]
+    if len(outside := page[(page < 0) | (page >= pages)]):
+        raise ValueError(f"page_table names page {int(outside[0])} for sequence {b}, but the cache has {pages} pages")
+    return cache[page, key % page_size].double()
+
+
+def _descale(descale: Tensor | None, b: int, kv_heads: int) -> Tensor | float:
+    if descale is None:
+        return 1.0
+    return float(descale.flatten()[0]) if is_uniform(descale) else descale[b].double().view(kv_heads, 1, 1, 1)
+
+
+def _scores(q: Tensor, k: Tensor) -> Tensor:
+    return torch.einsum("qhgd,khd->hgqk", q.double().unflatten(1, (k.shape[1], -1)), k)
+
+
+def _visible(position: Tensor, key: Tensor, options: Options) -> Tensor:
+    visible = torch.ones(len(position), len(key), dtype=torch.bool)
+    if options.left >= 0:
+        visible &= position - key <= options.left
+    if options.right >= 0:
+        visible &= key - position <= options.right
+    if options.attention_chunk:
+        visible &= key // options.attention_chunk == position // options.attention_chunk
+    return visible

@@ -1,0 +1,180 @@
+"""The two attention kernels' parameters, and the registers and shared memory that follow from them."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ...jit.program import Program
+from ...jit.target import Target
+from ...quant.formats import ceil_div
+from ..linear.tilings import is_hopper, register_budget, shared_budget
+from .problem import AttentionProblem
+
+# templates/attention/operands.cu.j2: the addresses, then a part that is packed once per kind of call.
+SETTINGS = "25q8i2f"
+_OPERANDS = "16P240s"
+_WORK_BYTES = 48
+_COMBINE_THREADS = 256
+
+
+def _round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One kernel of a layer, with what its launch needs."""
+
+    program: Program
+    combine: Program | None  # joins the pieces of a kernel that splits the keys
+    rows: int  # of a tile: query tokens times the heads packed with them
+    packs: int  # groups of heads that share a tile
+    keys: int  # of a block
+    resident: int
+    lanes: int = 1  # of a kernel that splits: neighbouring blocks that take the same keys of different packs
+    persistent: bool = True
+    box_keys: int = 0  # in a box of the tensor maps that the kernel takes
+
+    def scratch_bytes(self, problem: AttentionProblem, blocks: int) -> int:
+        """Each block leaves at most two pieces."""
+        return 2 * blocks * (_WORK_BYTES + self.rows * (8 + 4 * problem.value_dim))
+
+
+@dataclass(frozen=True)
+class Mma:
+    """templates/attention/mma.cu.j2"""
+
+    row_warps: int
+    row_tiles: int  # of 16 rows, per warp
+    key_warps: int
+    slices: int
+    keys: int
+    stages: int
+    resident: int
+    hold_q: bool  # in registers, rather than in shared memory
+    split: bool = False
+    soft_exp: int = 0  # one tile of keys in this many takes exp2 from a polynomial
+    most_lanes: int = 8
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_tiles * self.row_warps
+
+    @property
+    def warps(self) -> int:
+        return self.row_warps * self.key_warps * self.slices
+
+    def _widths(self, problem: AttentionProblem) -> tuple[int, int, int]:
+        """One warp's padded share of the columns of K, of V, and of the queries."""
+        k = _round_up(ceil_div(problem.head_dim, self.slices), 32 // problem.element_bytes)
+        v = _round_up(ceil_div(problem.value_dim, self.slices), 32)
+        return k, v, k + v * problem.absorbed
+
+    def _stage_bytes(self, problem: AttentionProblem) -> int:
+        return self.keys * sum(self.slices * width * problem.element_bytes + 16 for width in self._widths(problem)[:2])
+
+    def shared_bytes(self, problem: AttentionProblem) -> int:
+        _, v, q = self._widths(problem)
+        handover = (self.key_warps - 1) * self.rows * self.slices * (4 * v + 32)
+        scores = 4 * self.rows * self.keys * self.slices if self.slices > 1 else 0
+        queries = 0 if self.hold_q else 32 * self.warps * self.row_tiles * q
+        return max(self.stages * self._stage_bytes(problem), handover) + scores + queries
+
+    def fits(self, problem: AttentionProblem, target: Target) -> bool:
+        _, v, q = self._widths(problem)
+        registers = 44 + self.row_tiles * (8 + v // 2 + self.keys // self.key_warps // 2 + self.hold_q * q // 4)
+        if target.capability < 80:
+            registers += 6 * ceil_div(self._stage_bytes(problem), 512 * self.warps)
+        if registers > register_budget(self.resident * self.warps):  # an estimate
+            return False
+        return self.shared_bytes(problem) <= shared_budget(target, self.resident)
+
+    def variant(self, problem: AttentionProblem, target: Target) -> Variant:
+        k, v, _ = self._widths(problem)
+        shared = self.shared_bytes(problem)
+        if is_hopper(target):
+            # An overlapped launch fills whichever SMs free up first, so leave no room for an extra block.
+            shared = max(shared, shared_budget(target, self.resident + 1) + 256)
+        return _variant("mma", self, problem, target, {"k_width": k, "v_width": v}, 32 * self.warps, shared)
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    """templates/attention/wgmma.cu.j2"""
+
+    groups: int  # consumer warpgroups, of 64 rows each
+    keys: int
+    stages: int
+    hold_q: bool
+    split: bool = False
+    soft_exp: int = 0
+    most_lanes: int = 8
+    resident: int = 1
+    late: bool = True
+    producer: int = 0
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.groups
+
+    def box_keys(self, problem: AttentionProblem) -> int:
+        """0 if the producer's threads must gather the keys, since boxes would be too small or need converting."""
+        keys = math.gcd(problem.page_size, self.keys)
+        return keys if keys >= 8 and not problem.fp8_kv else 0
+
+    def shared_bytes(self, problem: AttentionProblem) -> int:
+        k, v = (128 * ceil_div(width, 64) for width in (problem.head_dim, problem.value_dim))
+        return self.rows * k + self.stages * self.keys * (k + v) + 512
+
+    def _registers(self, problem: AttentionProblem) -> tuple[int, int]:
+        """Of a producer thread and of a consumer thread."""
+        if self.producer:
+            return self.producer, min(240, (512 - self.producer - 8 * (self.groups == 2)) // self.groups // 8 * 8)
+        if self.groups == 3:
+            return 32, 160
+        return (40, 232) if self.box_keys(problem) else (56, 224)
+
+    def fits(self, problem: AttentionProblem, target: Target) -> bool:
+        registers = 28 + _round_up(problem.value_dim, 32) // 2 + 3 * self.keys // 4  # an estimate
+        if registers + self.hold_q * _round_up(problem.head_dim, 16) // 4 > self._registers(problem)[1]:
+            return False
+        return self.shared_bytes(problem) <= target.shared_bytes
+
+    def variant(self, problem: AttentionProblem, target: Target) -> Variant:
+        producer, consumer = self._registers(problem)
+        params = {"box_keys": self.box_keys(problem), "producer_registers": producer, "consumer_registers": consumer}
+        params["v_width"] = _round_up(problem.value_dim, 32)
+        return _variant("wgmma", self, problem, target, params, 128 * (self.groups + 1), self.shared_bytes(problem))
+
+
+Tiling = Mma | Wgmma
+
+
+def _variant(
+    kernel: str,
+    tiling: Tiling,
+    problem: AttentionProblem,
+    target: Target,
+    extra: dict[str, Any],
+    threads: int,
+    shared_bytes: int,
+) -> Variant:
+    pack = tiling.rows if tiling.split and problem.group % tiling.rows == 0 else problem.group
+    packs, hopper = problem.heads // pack, is_hopper(target)
+    lanes = max(n for n in range(1, tiling.most_lanes + 1) if packs % n == 0) if tiling.split else 1
+    shape = {"rows": tiling.rows, "pack": pack, "lanes": lanes, "overlap": hopper}
+    params = asdict(problem) | asdict(tiling) | shape | extra | {"shared_bytes": shared_bytes}
+    label = (
+        f"{problem.dtype}-h{problem.heads}x{problem.kv_heads}-d{problem.head_dim}x{problem.value_dim}-m{tiling.rows}"
+    )
+    box_keys = extra.get("box_keys", 0)
+
+    def program(name: str, maps: int, threads: int, shared_bytes: int) -> Program:
+        arguments, template = ("128s",) * maps + (_OPERANDS,), f"attention/{name}.cu.j2"
+        values = params | {"threads": threads}
+        return Program(f"attention_{name}", label, template, values, target, arguments, threads, shared_bytes, hopper)
+
+    main = program(kernel, 2 * bool(box_keys), threads, shared_bytes)
+    combine = program("combine", 0, _COMBINE_THREADS, 0) if tiling.split else None
+    persistent = tiling.split or kernel == "wgmma"
+    return Variant(main, combine, tiling.rows, packs, tiling.keys, tiling.resident, lanes, persistent, box_keys)
