@@ -11,10 +11,10 @@ from nvrtc_kernels.ops.moe.tilings import Skinny, Tiled, Wgmma
 
 CASES = [
     # arch, formats, activation, dtype, H, I, tokens, plan
-    ("sm_90a", "nvfp4", "swiglu", "bf16", 208, 80, 9, Plan(Skinny(2, 8, 2, 1), Skinny(3, 8, 2, 1))),
+    ("sm_90a", "nvfp4", "swiglu", "bf16", 208, 80, 9, Plan(Skinny(2, 8, 2, 2), Skinny(1, 8, 2, 1))),
     ("sm_90a", ("mxfp4", "fp8"), "relu2", "bf16", 96, 48, 3, Plan(Skinny(1, 8, 2, 1, 3), Skinny(1, 8, 1, 1), False)),
     ("sm_80", "fp8_block", "swiglu", "fp16", 144, 80, 14, Plan(Skinny(3, 16, 3, 1), Skinny(4, 16, 2, 1))),
-    ("sm_75", "nvfp4", "relu2", "fp16", 80, 144, 25, Plan(Skinny(2, 32, 2, 1, 1), Skinny(2, 32, 2, 1, 1))),
+    ("sm_75", "nvfp4", "relu2", "fp16", 80, 144, 25, Plan(Skinny(2, 24, 2, 2, 1), Skinny(2, 24, 2, 1, 1))),
     ("sm_90a", "nvfp4", "swiglu", "bf16", 144, 80, 55, Plan(*[Wgmma(2, 64, most_stages=3, stagger=True)] * 2)),
     ("sm_90a", "fp8_block", "relu2", "fp16", 144, 144, 24, Plan(Wgmma(1, 32), Wgmma(3, 32))),
     ("sm_80", ("fp8_block", "nvfp4"), "swiglu", "bf16", 144, 80, 55, Plan(Tiled(64, 1, 3), Tiled(64, 1, 2))),

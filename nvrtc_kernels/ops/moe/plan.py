@@ -79,7 +79,7 @@ def _plans(problem: MoeProblem, target: Target) -> list[tuple[float, Plan]]:
         raise UnsupportedError(f"{target.arch} has no bf16 arithmetic; use fp16 (dtype=torch.float16, or --dtype fp16)")
     up, down = gemms(problem)
     plans = [(0.0, Plan(skinny_tiling(up, target, 8, few=True), skinny_tiling(down, target, 8, few=True), False))]
-    for most, tokens in ((4.0, 8), (12.0, 16), (24.0, 32)):
+    for most, tokens in ((4.0, 8), (12.0, 16), (20.0, 24)):
         plans.append((most, Plan(skinny_tiling(up, target, tokens), skinny_tiling(down, target, tokens))))
     if not problem.batch_invariant:
         rule = wgmma_tiling if is_hopper(target) else tiled_tiling

@@ -9,10 +9,10 @@ def skinny_tiling(gemm: Gemm, target: Target, tokens: int, *, few: bool = False)
     """Every size of group gets the same split of K, and so the same bits."""
     warps, stages = min(4, gemm.layer.chunks), 1 if target.capability < 80 else 2
     options = [
-        Skinny(tiles // gemm.runs, tokens, warps, resident, stages)
-        for resident in (4, 3, 2, 1)
-        for tiles in ((2,) if few else (4, 2))
-    ] + [Skinny(1, tokens, warps, resident, stages) for resident in (4, 3, 2, 1)]
+        Skinny(tiles // gemm.runs, tokens, warps, teams, stages)
+        for tiles in (4, 2, gemm.runs)
+        for teams in (4, 3, 2, 1)
+    ]
     return next(tiling for tiling in options if tiling.fits(gemm, target))
 
 
@@ -24,7 +24,7 @@ def wide_tokens(up: Gemm, down: Gemm, target: Target) -> list[int]:
 
 
 def wgmma_tiling(gemm: Gemm, target: Target, tokens: int) -> Wgmma:
-    options = Wgmma(2, tokens, 2), Wgmma(3, tokens), Wgmma(2, tokens)
+    options = Wgmma(4, tokens), Wgmma(3, tokens), Wgmma(2, tokens)
     return next(tiling for tiling in options if tiling.fits(gemm, target))
 
 

@@ -12,7 +12,6 @@ from .problem import MoeProblem
 
 _CHOICES = "Pii"  # templates/moe/groups.cu.j2
 _FRAGMENT_BYTES = 512
-_UNITS_PER_BLOCK = 32  # of the skinny kernel: one for each lane
 ROUTE_THREADS = 512
 SUM_THREADS = 128
 
@@ -43,19 +42,20 @@ class Skinny:
 
     tiles: int  # of each run
     tokens: int
-    warps: int
-    resident: int  # blocks per SM
+    warps: int  # of a team
+    teams: int
     stages: int = 2
-    warm: int = 0
+    resident: int = 1
+    ahead: bool = True
 
     @property
     def _looks_ahead(self) -> bool:
         """Whether registers hold two steps of x."""
-        return self.tokens <= 16
+        return self.ahead
 
     def shared_bytes(self, gemm: Gemm) -> int:
         per_tile = self.stages * gemm.layer.tile_bytes + self.tokens // 8 * _FRAGMENT_BYTES
-        return self.warps * (gemm.runs * self.tiles * per_tile + 8 * self.stages) + 8
+        return self.teams * (self.warps * (gemm.runs * self.tiles * per_tile + 8 * self.stages) + 8)
 
     def fits(self, gemm: Gemm, target: Target) -> bool:
         layer, tiles = gemm.layer, gemm.runs * self.tiles
@@ -68,19 +68,18 @@ class Skinny:
         if target.capability < 80:
             registers += 12 + 6 * gemm.runs * ceil_div(self.tiles * layer.tile_bytes, 512)
         return (
-            registers <= register_budget(self.resident * self.warps)
+            registers <= register_budget(self.resident * self.teams * self.warps)
             and self.shared_bytes(gemm) <= shared_budget(target, self.resident)
             and self.tiles <= gemm.run_tiles
             and self.warps <= layer.chunks
         )
 
     def blocks(self, gemm: Gemm, target: Target, groups: int) -> int:
-        units, wave = groups * ceil_div(gemm.run_tiles, self.tiles), target.sms * self.resident
-        return min(units, wave * ceil_div(units, wave * _UNITS_PER_BLOCK))
+        return min(groups * ceil_div(gemm.run_tiles, self.tiles), target.sms * self.resident)
 
     def program(self, gemm: Gemm, target: Target) -> Program:
         params = asdict(self) | {"look_ahead": self._looks_ahead, "floats": gemm.role == "down"}
-        return _gemm_program("skinny", gemm, target, params, 32 * self.warps, self.shared_bytes(gemm))
+        return _gemm_program("skinny", gemm, target, params, 32 * self.warps * self.teams, self.shared_bytes(gemm))
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,8 @@ class Wgmma:
     resident: int = 1
     step: int = 16  # between the widths of its MMAs
     most_stages: int = 8
-    stagger: bool = False
+    stagger: bool = True
+    once: bool = True
 
     def _stage_bytes(self, gemm: Gemm) -> int:
         return 128 * self.tokens + 4 * self.groups * gemm.layer.tile_bytes + 384 + 16
