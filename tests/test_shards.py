@@ -123,8 +123,8 @@ def pack(whole, format, rank, ranks, **cut):
     return nk.pack_weight(*nk.cut_shard(whole, format, rank=rank, ranks=ranks, **cut), format, dtype=dtype)
 
 def mlp(*place):
-    up = pack(nk.fuse_shards([layer("mlp.gate_proj"), layer("mlp.up_proj")]), "nvfp4", *place, dim=0, sections=[256] * 2)
-    gate, up = nk.linear(x, up).chunk(2, 1)
+    fused = nk.fuse_shards([layer("mlp.gate_proj"), layer("mlp.up_proj")])
+    gate, up = nk.linear(x, pack(fused, "nvfp4", *place, dim=0, sections=[256, 256])).chunk(2, 1)
     return nk.linear(torch.nn.functional.silu(gate) * up, pack(layer("mlp.down_proj"), "nvfp4", *place, dim=1))
 
 def projections(*place):

@@ -12,7 +12,7 @@ from ..quant.formats import FORMATS, FP8_BLOCK, ceil_div
 from .names import canonical
 from .projections import Group, Projection, Span, column, row
 
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj"), "w13": ("w1", "w3")}
 _COLUMNS = {
     *_FUSED["qkv_proj"],
     *_FUSED["gate_up_proj"],
@@ -30,6 +30,7 @@ _SCALED_BY_BYTES = {(4, "F8_E4M3"): "nvfp4"} | {
     (bits, dtype): f"mxfp{bits}" for bits in (4, 8) for dtype in ("U8", "F8_E8M0")
 }
 _PLAIN = ("F64", "F32", "F16", "BF16")
+Header = dict[str, tuple[str, list[int]]]  # each tensor's dtype and shape
 
 
 @dataclass(frozen=True)
@@ -44,26 +45,34 @@ class Found:
         return self.format == ("fp8" if one_block else format) and k == self.k and n in (self.n, self.n + -self.n % 64)
 
 
+def read_header(path: Path) -> Header:
+    """Reads no tensor."""
+    try:
+        with safe_open(path, "np") as file:
+            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+            return {name: (part.get_dtype(), part.get_shape()) for name, part in parts.items()}
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"cannot read the header of {path}: {error}") from error
+
+
 def read_headers(folder: Path) -> dict[str, Found]:
-    """By canonical name. Reads no tensor."""
-    tensors = {}
-    for path in sorted(folder.glob("*.safetensors")):
-        try:
-            with safe_open(path, "np") as file:
-                for name in file.keys():  # noqa: SIM118 (it is no dict)
-                    part = file.get_slice(name)
-                    tensors[name] = part.get_dtype(), part.get_shape()
-        except (SafetensorError, OSError) as error:
-            raise ValueError(f"cannot read the header of {path}: {error}") from error
+    """By canonical name."""
+    tensors = {
+        name: entry for path in sorted(folder.glob("*.safetensors")) for name, entry in read_header(path).items()
+    }
+    return {canonical(name): layer for name, layer in quantised_layers(tensors).items()}
+
+
+def quantised_layers(tensors: Header) -> dict[str, Found]:
     found = {}
     for name, (dtype, shape) in tensors.items():
         if dtype in _PLAIN or len(shape) < 2:
             continue
         if match := _WEIGHT.fullmatch(name):
             scale = tensors.get(f"{match[1]}.weight_scale") or tensors.get(f"{match[1]}.weight_scale_inv")
-            found[canonical(match[1])] = _identify(dtype, shape, scale)
+            found[match[1]] = _identify(dtype, shape, scale)
         elif len(shape) > 2 and ".experts." in name and "scale" not in name:
-            found[canonical(name)] = _identify(dtype, shape, None)
+            found[name] = _identify(dtype, shape, None)
     return found
 
 

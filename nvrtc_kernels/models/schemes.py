@@ -21,6 +21,8 @@ _ALGORITHMS = {
     "W4A16_MXFP4": "mxfp4",
     "MXFP8": "mxfp8",
 }
+# The algorithms that leave activations in 16 bits, by format.
+WEIGHT_ONLY = {"nvfp4": "W4A16_NVFP4", "fp8_block": "FP8_PB_WO", "mxfp4": "W4A16_MXFP4"}
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,40 @@ def uniform_scheme(format: str) -> Scheme:
     return Scheme(format, Rules({}), Rules({}))
 
 
-def read_scheme(source: Source) -> Scheme | None:
-    """None if the configs describe no quantised weights."""
+def _descriptions(source: Source) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """config.json's quantisation entry, and the settings of both files."""
     inline = field(source.config, "quantization_config", dict, None) or field(
         source.text_config, "quantization_config", dict, None
     )
     inline = inline or field(source.config, "compression_config", dict, {})
+    return inline, [field(each, "quantization", dict, each) for each in (source.quant_config, inline)]
+
+
+def quantises_activations(source: Source) -> bool:
+    """Whether the checkpoint was made for W4A4 or W8A8."""
+    inline, parts = _descriptions(source)
+    if groups := field(inline, "config_groups", dict, {}):
+        return any(field(groups, name, dict, {}).get("input_activations") for name in groups)
+    entries = [*parts, *(entry for part in parts for entry in field(part, "quantized_layers", dict, {}).values())]
+    algorithms = {field(entry, "quant_algo", str, "").upper() for entry in entries if isinstance(entry, dict)}
+    return bool(algorithms & _ALGORITHMS.keys() - set(WEIGHT_ONLY.values()))
+
+
+def has_fp8_kv_cache(source: Source) -> bool:
+    """Either file may be the only one to say so."""
+    for part in _descriptions(source)[1]:
+        scheme = part.get("kv_cache_scheme") or part.get("kv_cache_quant_algo")
+        if isinstance(scheme, dict):
+            scheme = "FP8" if (scheme.get("type"), scheme.get("num_bits")) == ("float", 8) else None
+        if str(scheme).upper() == "FP8":
+            return True
+    return False
+
+
+def read_scheme(source: Source) -> Scheme | None:
+    """None if the configs describe no quantised weights."""
+    inline, parts = _descriptions(source)
     method = field(inline, "quant_method", str, "").lower()
-    parts = [
-        field(source.quant_config, "quantization", dict, source.quant_config),
-        field(inline, "quantization", dict, inline),
-    ]
     if any(part.get("weight_scale_encoding") for part in parts):
         raise UnsupportedError("the checkpoint sets weight_scale_encoding; compressed scales are not supported")
     lists = ("exclude_modules", "ignore", "modules_to_not_convert", "ignored_layers")
@@ -74,11 +99,8 @@ def read_scheme(source: Source) -> Scheme | None:
         return Scheme(None, listed, excluded)
     if formats:
         return Scheme(_supported(formats.pop()), Rules({}), excluded)
-    if groups := field(inline, "config_groups", dict, {}):
-        targets: dict[str, str] = {}
-        for group in (field(groups, name, dict, {}) for name in groups):
-            if weights := field(group, "weights", dict, None):
-                targets |= dict.fromkeys(strings(group, "targets"), _group_format(weights))
+    if field(inline, "config_groups", dict, {}):
+        targets = group_formats(inline)
         return Scheme(targets.pop("Linear", None), Rules(targets), excluded)
     if method in ("fp8", "mxfp4"):
         format = _native_fp8_format(inline) if method == "fp8" else method
@@ -88,6 +110,15 @@ def read_scheme(source: Source) -> Scheme | None:
             f"quant_method {method} is not supported; ModelOpt, compressed-tensors, fp8 and mxfp4 are"
         )
     return None
+
+
+def group_formats(config: dict[str, Any]) -> dict[str, str]:
+    """The format of each target of compressed-tensors' groups."""
+    groups, targets = field(config, "config_groups", dict, {}), dict[str, str]()
+    for group in (field(groups, name, dict, {}) for name in groups):
+        if weights := field(group, "weights", dict, None):
+            targets |= dict.fromkeys(strings(group, "targets"), _group_format(weights))
+    return targets
 
 
 def _supported(format: str) -> str:

@@ -10,7 +10,7 @@ from ..errors import KernelError
 from .json_files import field, read_object
 from .presets import PRESETS
 
-_QUANT_FILE = "hf_quant_config.json"
+QUANT_FILE = "hf_quant_config.json"
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ def _from_folder(folder: Path, config: dict[str, Any] | None, quant_config: dict
         if not (folder / "config.json").exists():
             raise ValueError(f"{folder} has no config.json, which gives the model's dimensions")
         config = read_object(folder / "config.json")
-    if quant_config is None and (folder / _QUANT_FILE).exists():
-        quant_config = read_object(folder / _QUANT_FILE)
+    if quant_config is None and (folder / QUANT_FILE).exists():
+        quant_config = read_object(folder / QUANT_FILE)
     return Source(config, quant_config or {}, folder)
 
 
@@ -65,9 +65,9 @@ def _from_hub(repo: str) -> Source:
         ) from error
     config = read_object(Path(config_path))
     try:
-        quant_path = hf_hub_download(repo, _QUANT_FILE)
+        quant_path = hf_hub_download(repo, QUANT_FILE)
     except Exception as error:
         # Offline or behind a mirror, an absent file looks like a failure. config.json often says it all.
         absent = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
-        return Source(config, {}, doubt="" if absent else f"its {_QUANT_FILE} cannot be had from the Hub ({error})")
+        return Source(config, {}, doubt="" if absent else f"its {QUANT_FILE} cannot be had from the Hub ({error})")
     return Source(config, read_object(Path(quant_path)))

@@ -1,0 +1,125 @@
+"""What can be done to a loaded model."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...models.names import Rules, canonical
+from ...ops.linear.module import QuantLinear
+from ...quant.formats import FP8_BLOCK, check_shape, get_format
+from ...quant.packed import DTYPE_NAMES, PackedWeight, pack_weight
+from ...quant.quantize import quantize
+from .attention import INVARIANT
+from .config import ModelOptConfig
+from .experts import QuantExperts, activation_of
+from .layers import algorithms, install, is_linear, untie
+from .quantizer import ModelOptQuantizer
+
+# Small layers that steer the others, and so stay exact.
+_ROUTERS = ("gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "dt_proj")
+
+
+def quantize_model(model: Any, format: str | Mapping[str, str] = "nvfp4", *, exclude: Iterable[str] = ()) -> Any:
+    """Quantises a bf16 or fp16 model's linear layers and experts in place, one at a time, and returns the model.
+
+    One format covers all but the output head, routers and vision towers. A mapping gives formats by layer name or
+    pattern, and covers just those. `exclude` lists names or patterns that stay as they are.
+    """
+    if getattr(model, "hf_quantizer", None) is not None and not isinstance(model.hf_quantizer, ModelOptQuantizer):
+        raise ValueError("the model is already quantised by another library")
+    chosen = _choose(model, format, [exclude] if isinstance(exclude, str) else exclude)
+    left = {}
+    for path, name in chosen.items():
+        if reason := _why_not(path, model.get_submodule(path), name, model.dtype):
+            left[path] = reason
+    if len(left) == len(chosen):
+        raise ValueError("no layer to quantise" + "".join(f"; {path}: {why}" for path, why in list(left.items())[:3]))
+    for path, name in chosen.items():
+        if path not in left:
+            untie(model, path)
+            install(model, path, _quantized(model.get_submodule(path), name))
+    if left:
+        path, reason = next(iter(left.items()))
+        warnings.warn(f"{len(left)} layers stay unquantised, such as {path}: {reason}", stacklevel=2)
+    quantizer = getattr(model, "hf_quantizer", None) or ModelOptQuantizer(ModelOptConfig())
+    quantizer.quantization_config = ModelOptConfig.of_layers(algorithms(model, quantizer.calibration))
+    model.config.quantization_config = quantizer.quantization_config
+    model.hf_quantizer, model.is_quantized = quantizer, True
+    model.quantization_method = quantizer.quantization_config.quant_method
+    return model
+
+
+def set_batch_invariant(model: nn.Module, enabled: bool = True) -> None:
+    """Makes our linear layers, experts and attention in this model give a token the same bits in every batch."""
+    for module in model.modules():
+        if isinstance(module, QuantLinear | QuantExperts):
+            module.batch_invariant = bool(enabled)
+        elif hasattr(module, "is_causal"):
+            setattr(module, INVARIANT, bool(enabled))
+
+
+def _choose(model: Any, format: str | Mapping[str, str], exclude: Iterable[str]) -> dict[str, str]:
+    candidates = [path for path, module in model.named_modules() if is_linear(module) or hasattr(module, "has_gate")]
+
+    def matches(pattern: str) -> list[str]:
+        rules = Rules({pattern: True})
+        if not (found := [path for path in candidates if rules.get(canonical(path))]):
+            raise ValueError(f"{pattern!r} matches no unquantised linear layer or experts of this model")
+        return found
+
+    if isinstance(format, Mapping):
+        for pattern in format:
+            matches(pattern)
+        listed = Rules({pattern: get_format(name).name for pattern, name in format.items()})
+        chosen = {path: name for path in candidates if (name := listed.get(canonical(path)))}
+    else:
+        head, name = model.get_output_embeddings(), get_format(format).name
+        chosen = {
+            path: name
+            for path in candidates
+            if model.get_submodule(path) is not head
+            and not any(part in _ROUTERS or part.startswith(("visual", "vision")) for part in path.split("."))
+        }
+    excluded = {path for pattern in exclude for path in matches(pattern)}
+    return {path: name for path, name in chosen.items() if path not in excluded}
+
+
+def _weights(module: Any) -> list[Tensor]:
+    if is_linear(module):
+        return [module.weight]
+    return [module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj]
+
+
+def _why_not(path: str, module: Any, format: str, dtype: torch.dtype) -> str | None:
+    """Raises for what the caller must mend, before any layer has changed."""
+    if not is_linear(module) and not activation_of(module):
+        return f"no kernel serves a {type(module).__name__}"
+    for weight in _weights(module):
+        if weight.dtype != dtype:
+            return f"the model keeps it in {weight.dtype}"
+        if dtype not in DTYPE_NAMES:
+            raise TypeError(f"{path} is {weight.dtype}; load the model with dtype=torch.bfloat16 or torch.float16")
+        if weight.device.type not in ("cpu", "cuda") or type(weight) is not nn.Parameter:
+            raise ValueError(f"{path} is offloaded or sharded, so it cannot be quantised in place")
+        if not torch.stack(weight.detach().aminmax()).isfinite().all():
+            raise ValueError(f"{path} holds NaN or infinity")
+        try:
+            check_shape(weight.shape[-2], weight.shape[-1], get_format(format))
+        except ValueError as error:
+            return str(error)
+    if format == "fp8_block" and activation_of(module) == "swiglu" and module.down_proj.shape[-1] % FP8_BLOCK:
+        return "its gate rows end inside a scale block"
+    return None
+
+
+def _quantized(module: Any, format: str) -> nn.Module:
+    def pack(weight: Tensor) -> PackedWeight:
+        return pack_weight(*quantize(weight, format, per_row=format == "fp8"), format, dtype=weight.dtype)
+
+    if activation := activation_of(module):
+        up, down = map(pack, _weights(module))
+        return QuantExperts(up, down, activation)
+    return QuantLinear(pack(module.weight), module.bias)

@@ -1,0 +1,86 @@
+"""A target's tensors -> the module that runs them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ...models.stored import StoredModel
+from ...ops.linear.module import QuantLinear
+from ...quant.checkpoint import parse
+from ...quant.formats import FORMATS, FP8_BLOCK
+from ...quant.packed import PackedWeight
+from ...quant.shards import naming
+from .experts import QuantExperts, activation_of, pack_onto, stack_experts
+from .layers import is_linear
+from .targets import Target
+
+
+def packed_bytes(target: Target) -> int:
+    if _why_dense(target):
+        return sum(getattr(target.module, name).nbytes for name in target.names)
+    return sum(each.n * each.k * FORMATS[each.format].tile_bytes // 1024 for each in target.layers.values())
+
+
+def load_target(
+    target: Target, stored: StoredModel, dtype: torch.dtype, device: torch.device
+) -> tuple[nn.Module, str | None]:
+    """Also says why, if the module is the model's own with dequantised weights."""
+    module = target.module
+    if reason := _why_dense(target):
+        for name, experts in target.names.items():
+            dense = torch.empty_like(getattr(module, name), device=device)
+            parts = [part for each in experts for part in each]
+            for rows, part in zip(dense.view(len(parts), -1), parts, strict=True):
+                rows.copy_(_dequantize(target, stored, part).flatten())
+            delattr(module, name)
+            module.register_parameter(name, nn.Parameter(dense))
+        return module, reason
+
+    def pack(name: str) -> PackedWeight:
+        """The tensors stay on the CPU, and only slices of them visit the device."""
+        layers = [[target.layers[part] for part in parts] for parts in target.names[name]]
+        shards, format = [[stored.read(layer) for layer in parts] for parts in layers], layers[0][0].format
+        with _blaming(target, stored):
+            whole = shards[0][0] if is_linear(module) else stack_experts(shards, format)
+            return pack_onto(whole, format, dtype, device)
+
+    if is_linear(module):
+        return QuantLinear(pack("weight"), module.bias), None
+    up = next(name for name in target.names if name != "down_proj")
+    return QuantExperts(pack(up), pack("down_proj"), str(activation_of(module))), None
+
+
+def _why_dense(target: Target) -> str | None:
+    if is_linear(target.module):
+        return None
+    if not activation_of(target.module):
+        return f"a {type(target.module).__name__}"
+    for experts in target.names.values():
+        formats = {target.layers[part].format if part in target.layers else None for each in experts for part in each}
+        if len(formats) > 1 or len(target.names) < 2:
+            return "its experts differ in format"
+        if formats == {"fp8_block"} and experts[0][1:] and target.layers[experts[0][0]].n % FP8_BLOCK:
+            return "its gate rows end inside a scale block"
+    return None
+
+
+def _dequantize(target: Target, stored: StoredModel, name: str) -> Tensor:
+    if (layer := target.layers.get(name)) is None:
+        return stored.tensor(f"{name}.weight")
+    with naming(f"cannot load {name}"):
+        return parse(*stored.read(layer), layer.format).dequantize()
+
+
+@contextmanager
+def _blaming(target: Target, stored: StoredModel) -> Iterator[None]:
+    """Finds the one layer that is at fault among a thousand that were packed together."""
+    try:
+        yield
+    except (TypeError, ValueError):
+        for layer in target.layers.values():
+            with naming(f"cannot load {layer.name}"):
+                parse(*stored.read(layer), layer.format)
+        with naming(f"cannot load {target.path}"):
+            raise

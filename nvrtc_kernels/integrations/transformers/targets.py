@@ -1,0 +1,103 @@
+"""Which module of a transformers model each quantised layer of a checkpoint belongs to."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from ...errors import UnsupportedError
+from ...models.stored import StoredLayer, StoredModel
+from .experts import LEAVES
+
+_EXPERT = re.compile(r"(.+)\.(\d+)\.([^.]+)")
+_STACKING = {"MergeModulelist", "Concatenate"}
+
+
+@dataclass
+class Target:
+    """A module, and the checkpoint's layers for each of its weights."""
+
+    path: str
+    stem: str  # what transformers' loader calls its tensors
+    module: nn.Module
+    # By parameter, then by expert, the layers whose rows follow each other. An ordinary layer is one expert of one.
+    names: dict[str, list[list[str]]] = field(default_factory=dict)
+    layers: dict[str, StoredLayer] = field(default_factory=dict)  # those of them that are quantised
+
+    def paths(self) -> dict[str, str]:
+        """Each quantised layer's name in the checkpoint, by its name in the model's state_dict."""
+        found: dict[str, str] = {}
+        for parameter, experts in self.names.items():
+            for expert, parts in enumerate(experts):
+                paths = [f"{self.path}.{expert}.{leaf}" for leaf in LEAVES.get(parameter, ())] or [self.path]
+                found |= {path: name for path, name in zip(paths, parts, strict=False) if name in self.layers}
+        return found
+
+
+def find_targets(model: Any, stored: StoredModel, conversions: Sequence[Any]) -> list[Target]:
+    """Leaves out the layers that this model class has no module for, such as a multi-token prediction head."""
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    base, targets = f"{model.base_model_prefix}.", dict[str, Target]()
+    for name in stored.names:
+        key = f"{name}.weight" if name in stored.leaves else name
+        renamed, pattern = rename_source_key(key, renamings, converters)
+        homes = (
+            (spelling, loaded_as)
+            for loaded_as in (renamed, *_stacks_for(renamed), key)
+            for spelling in (loaded_as, loaded_as.removeprefix(base), base + loaded_as)
+        )
+        home, loaded_as = next((each for each in homes if each[0] in parameters), ("", ""))
+        if not home:
+            continue
+        path, _, parameter = home.rpartition(".")
+        if path not in targets:
+            targets[path] = Target(path, loaded_as.rpartition(".")[0], model.get_submodule(path))
+        target = targets[path]
+        target.layers[name] = stored.describe(name)
+        if parameter not in target.names:
+            target.names[parameter] = _sources(name, parameter, parameters[home].shape, by_pattern.get(pattern or ""))
+    for target in targets.values():
+        _check_shapes(target, stored)
+    return list(targets.values())
+
+
+def _stacks_for(key: str) -> list[str]:
+    """Where an expert's layer goes if the model's own conversions do not say. ModelOpt names all experts alike."""
+    match = _EXPERT.fullmatch(key.removesuffix(".weight"))
+    return [f"{match[1]}.{stack}" for stack, leaves in LEAVES.items() if match[3] in leaves] if match else []
+
+
+def _sources(name: str, parameter: str, shape: Sequence[int], converter: Any) -> list[list[str]]:
+    if converter is None and len(shape) == 2:
+        return [[name]]
+    steps = {type(operation).__name__ for operation in converter.operations} if converter else set()
+    if not (match := _EXPERT.fullmatch(name)) or not steps <= _STACKING or len(shape) != 3:
+        raise UnsupportedError(f"cannot load {name}: transformers rearranges this weight as it loads")
+    leaves = [re.findall(r"\w+", each)[-2] for each in converter.source_patterns] if converter else LEAVES[parameter]
+    return [[f"{match[1]}.{expert}.{leaf}" for leaf in leaves] for expert in range(shape[0])]
+
+
+def _check_shapes(target: Target, stored: StoredModel) -> None:
+    unplaced, module = dict(target.layers), target.module
+    if any(getattr(module, flag, False) for flag in ("is_transposed", "has_bias")) or not getattr(
+        module, "is_concatenated", True
+    ):
+        raise UnsupportedError(f"cannot load {target.path}: no kernel serves a {type(module).__name__}")
+    for parameter, experts in target.names.items():
+        shape = getattr(module, parameter).shape
+        wanted = [shape[-2] // len(experts[0]), shape[-1]]
+        for name in (name for parts in experts for name in parts):
+            if name not in stored.leaves:
+                raise ValueError(f"cannot load {target.path}: the checkpoint has no {name}")
+            if (layer := unplaced.pop(name, None)) and [layer.n, layer.k] != wanted:
+                raise ValueError(
+                    f"cannot load {name}: its shape is {[layer.n, layer.k]}, but the config gives {wanted}"
+                )
+    if unplaced:
+        raise ValueError(f"cannot load {next(iter(unplaced))}: the config gives {target.path} fewer experts")

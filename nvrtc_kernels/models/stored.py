@@ -1,0 +1,102 @@
+"""A checkpoint's quantised layers: checked against its configs, and read one at a time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from ..errors import UnsupportedError
+from ..quant.formats import FORMATS
+from ..quant.shards import Shard
+from .headers import Header, quantised_layers, read_header
+from .names import canonical
+from .schemes import read_scheme
+from .sources import Source
+
+# A layer's tensors, as ModelOpt and then as other exporters name them.
+_WEIGHTS = ("weight", "weight_packed")
+_SCALES = ("weight_scale", "weight_scale_inv")
+_GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
+# What only quantised activations and KV caches use.
+CALIBRATION = ("input_scale", "input_global_scale", "output_scale", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias")
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    name: str
+    format: str
+    n: int
+    k: int
+
+
+class StoredModel:
+    def __init__(self, files: Iterable[Path], source: Source) -> None:
+        header: Header = {}
+        self._paths: dict[str, Path] = {}
+        for path in files:
+            header |= (entries := read_header(path))
+            self._paths |= dict.fromkeys(entries, path)
+        self._files: dict[Path, Any] = {}
+        self.leaves: dict[str, list[str]] = {}  # each module's tensors
+        for key in header:
+            module, _, leaf = key.rpartition(".")
+            self.leaves.setdefault(module, []).append(leaf)
+        self._found = quantised_layers(header)
+        scaled = [module for module, leaves in self.leaves.items() if not set(_SCALES).isdisjoint(leaves)]
+        # Whatever looks quantised. `describe` tells whether it can be loaded.
+        self.names = list(dict.fromkeys([*self._found, *scaled]))
+        try:
+            self._scheme = read_scheme(source)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"cannot load {next(iter(self.names), 'the checkpoint')}: {error}") from error
+
+    def describe(self, name: str) -> StoredLayer:
+        """Refuses a layer whose tensors do not give its exact value."""
+        declared = self._scheme.format_of(canonical(name)) if self._scheme else None
+        if declared and declared not in FORMATS:
+            raise UnsupportedError(f"cannot load {name}: {declared} is not supported")
+        if name not in self.leaves:
+            raise UnsupportedError(f"cannot load {name}: quantised experts must be stored one by one, not stacked")
+        known = (*_WEIGHTS, *_SCALES, *_GLOBAL_SCALES, *CALIBRATION, "bias")
+        if extra := [leaf for leaf in self.leaves[name] if leaf not in known]:
+            raise UnsupportedError(f"cannot load {name}: no supported format has a tensor named {extra[0]}")
+        if (found := self._found.get(name)) is None:
+            raise ValueError(f"cannot load {name}: it has a weight_scale, but no quantised weight")
+        if not self._key(name, _SCALES):
+            raise ValueError(f"cannot load {name}: its weight_scale is missing")
+        if declared and not found.agrees(declared, found.n, found.k):
+            raise ValueError(f"cannot load {name}: the config says {declared}, but the tensors are {found.format}")
+        if found.format not in FORMATS:
+            raise UnsupportedError(f"cannot load {name}: {found.format} is not supported")
+        if found.format == "nvfp4" and not self._key(name, _GLOBAL_SCALES):
+            raise ValueError(f"cannot load {name}: its global scale ({' or '.join(_GLOBAL_SCALES)}) is missing")
+        return StoredLayer(name, declared or found.format, found.n, found.k)
+
+    def read(self, layer: StoredLayer) -> Shard:
+        """On the CPU, as pack_weight takes it."""
+        weight, scale, factor = (self._key(layer.name, leaves) for leaves in (_WEIGHTS, _SCALES, _GLOBAL_SCALES))
+        scales = self.tensor(scale)
+        if layer.format == "fp8_block" and scales.dim() < 2 and scales.numel() == 1:  # ModelOpt's form of one block
+            scales = scales.reshape(1, 1)
+        return self.tensor(weight), scales, self._multiplier(factor) if factor else None
+
+    def calibration(self, name: str) -> dict[str, torch.Tensor]:
+        """A module's activation and KV scales, by ModelOpt's names."""
+        leaves = (leaf for leaf in self.leaves[name] if leaf in CALIBRATION)
+        return {leaf.replace("_global", ""): self._multiplier(f"{name}.{leaf}").clone() for leaf in leaves}
+
+    def tensor(self, key: str) -> torch.Tensor:
+        if (path := self._paths[key]) not in self._files:
+            self._files[path] = safe_open(path, "pt")
+        tensor: torch.Tensor = self._files[path].get_tensor(key)
+        return tensor
+
+    def _multiplier(self, key: str) -> torch.Tensor:
+        """compressed-tensors' global scales divide."""
+        return self.tensor(key).float().reciprocal().squeeze() if key.endswith("global_scale") else self.tensor(key)
+
+    def _key(self, name: str, leaves: tuple[str, ...]) -> str:
+        return next((f"{name}.{leaf}" for leaf in leaves if leaf in self.leaves[name]), "")
