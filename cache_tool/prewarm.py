@@ -1,7 +1,7 @@
 """The prewarm verb."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -12,6 +12,7 @@ from nvrtc_kernels.jit.target import GPUS
 from nvrtc_kernels.models.layers import Layer, Listing
 from nvrtc_kernels.models.presets import PRESETS
 from nvrtc_kernels.models.prewarm import Job, PrewarmReport, choose_targets, model_listing
+from nvrtc_kernels.models.problems import Serving
 from nvrtc_kernels.models.spec import read_spec
 from nvrtc_kernels.quant.formats import FORMATS
 
@@ -39,8 +40,17 @@ def prewarm(
         str | None, typer.Option(help=f"{', '.join(FORMATS)}. Default: the model's own, or nvfp4.")
     ] = None,
     dtype: Annotated[list[str] | None, typer.Option(help="bf16 or fp16. Default: bf16, and fp16 on Turing.")] = None,
-    ops: Annotated[list[str] | None, typer.Option(help="Only these ops, separated by commas.")] = None,
+    ops: Annotated[
+        list[str] | None, typer.Option(help="Only these of linear, moe and attention, separated by commas.")
+    ] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Cover such calls too.")] = False,
+    page_size: Annotated[
+        list[int] | None, typer.Option(help="A paged KV cache's tokens per page, besides 1. Repeatable.")
+    ] = None,
+    kv_dtype: Annotated[
+        list[str] | None,
+        typer.Option(help="Of a paged KV cache: bf16, fp16 or fp8. Default: 16 bits, and fp8 if the model says so."),
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Build again what is cached.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the layers and build nothing.")] = False,
     as_json: AsJson = False,
@@ -48,10 +58,12 @@ def prewarm(
     """Build kernels ahead of serving. Needs no GPU."""
     if (model is not None) + bool(shape) + bool(spec) != 1:
         raise ValueError("give one of --model, --shape and --spec")
-    if spec and any((gpu, arch, sms, format, dtype, ops, batch_invariant)):
+    if spec and any((gpu, arch, sms, format, dtype, ops, batch_invariant, page_size, kv_dtype)):
         raise ValueError("a spec names its own GPU, format and options, so it takes only --force, --dry-run and --json")
     if model is None and (tp or expert_parallel):
         raise ValueError("--tp and --expert-parallel cut a --model; with --shape, give the shard's own shape")
+    if model is None and (page_size or kv_dtype):
+        raise ValueError("--page-size and --kv-dtype describe the attention of a --model")
     job = Job()
     if spec:
         job.add_requests(request for each in spec for request in read_spec(each))
@@ -62,9 +74,10 @@ def prewarm(
                 {Layer("linear", format or "nvfp4", *parse_shape(text)): set() for text in split_commas(shape)}
             )
         else:
-            listing = model_listing(model, tp or [], expert_parallel, format)
+            listing = model_listing(model, tp or [], expert_parallel, format, split_commas(ops))
         targets = choose_targets(split_commas(gpu), split_commas(arch), sms or [])
-        job.add_listing(listing, targets, split_commas(dtype), split_commas(ops), batch_invariant)
+        serving = Serving(split_commas(dtype), batch_invariant, page_size or [], split_commas(kv_dtype))
+        job.add_listing(listing, targets, serving, split_commas(ops))
 
     columns = "Compiling", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     console = Console(stderr=True)
@@ -81,17 +94,23 @@ def prewarm(
     raise typer.Exit(int(bool(report.skipped)))
 
 
+def _sizes(shape: dict[str, Any]) -> str:
+    if "heads" in shape:
+        pages = f"pages of {shape['page_size']}" if shape["page_size"] else "no pages"
+        return "{heads}/{kv_heads} heads of {head_dim}/{value_dim}, ".format(**shape) + pages
+    if "width" in shape:
+        return "{experts} experts of {hidden} x {width}".format(**shape)
+    if "n" in shape:
+        return f"{shape['n']} x {shape['k']}" + (f", {shape['experts']} experts" if shape.get("experts") else "")
+    return str(shape.get("name") or shape["value_dim"])
+
+
 def _print_report(report: PrewarmReport, dry_run: bool) -> None:
     rows = [
-        (
-            s["op"],
-            s.get("format", ""),
-            f"{s['n']} x {s['k']}" if "n" in s else s["name"],
-            ", ".join(s.get("layers", ())),
-        )
+        (s["op"], s.get("format") or s.get("up_format", ""), _sizes(s), ", ".join(s.get("layers", ())))
         for s in report.shapes
     ]
-    print_table(("op", "format", "N x K", "layers"), rows)
+    print_table(("op", "format", "shape", "layers"), rows)
     for note in report.notes:
         typer.echo(f"note: {note}")
     built = f"{report.kernels - report.cached} to compile" if dry_run else f"{report.compiled} compiled"

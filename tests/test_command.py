@@ -9,6 +9,10 @@ from processes import entries, get, run, start
 from typer.testing import CliRunner
 
 from cache_tool.main import app
+from nvrtc_kernels.jit.request import Request
+from nvrtc_kernels.jit.target import gpu_target
+from nvrtc_kernels.ops.attention.problem import AttentionProblem, MergeProblem
+from nvrtc_kernels.ops.moe.problem import MoeProblem
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 TINY = ["prewarm", "--shape", "64x64", "--gpu", "a100"]
@@ -99,6 +103,37 @@ def test_layers_without_a_kernel_fail_the_command_after_the_rest_is_listed():
     assert "42752 x 4096" in output and "error: no kernel for" in output and "32 heads" in output
 
 
+def test_a_gap_in_experts_or_attention_fails_only_if_that_op_was_named():
+    words = ["prewarm", "--model", "qwen3-30b-a3b", "--gpu", "h100", "--tp", "4", "--dry-run"]
+    assert "note: no kernel for" in command(*words) and "192 cuts a fp8_block scale" in command(*words)
+    assert "192 cuts a fp8_block scale" in command(*words, "--ops", "moe", status=1)
+    assert "2048 x 768, 32 experts" in command(*words, "--ops", "moe", "--ep")
+    assert "use fp16" in command(*words, "--ops", "attention", "--gpu", "t4", "--dtype", "bf16", status=1)
+
+
+def test_every_shape_of_a_model_has_the_same_keys():
+    words = ["--model", "nemotron-3-super", "--gpu", "h100", "--tp", "4", "--page-size", "64", "--kv-dtype", "fp8"]
+    shapes = command("prewarm", *words, "--dry-run", "--json")["shapes"]
+    assert {shape["op"] for shape in shapes} == {"linear", "moe", "attention"}
+    assert all(shape.keys() >= {"op", "format", "n", "k", "experts", "layers"} for shape in shapes)
+    assert shapes[-1].items() >= {"format": "fp8", "heads": 8, "kv_heads": 1, "head_dim": 128, "page_size": 64}.items()
+
+
+def test_specs_of_experts_and_attention_name_kernels_that_the_models_prewarm_built(monkeypatch):
+    monkeypatch.delenv("NVRTC_KERNELS_ARCH", raising=False)
+    folder, target = Path(__file__).parent / "golden" / "tiny_nemotron_h_mixed", gpu_target("a100")
+    built = command("prewarm", "--model", folder, "--gpu", "a100", "--ops", "moe,attention", "--json")
+    requests = [
+        Request("moe", MoeProblem(8, 64, 80, "nvfp4", "nvfp4", "relu2"), target),
+        Request("attention", AttentionProblem(2, 1, 64, 64, page_size=1), target),
+        Request("merge_state", MergeProblem(64), target),
+    ]
+    spec = "".join(request.to_json() for request in requests)
+    replayed = command("prewarm", "--spec", spec, "--json")
+    assert replayed["compiled"] == 0 and 10 < replayed["cached"] <= built["compiled"]
+    assert "8 experts of 64 x 80" in (table := command("prewarm", "--spec", spec)) and "2/1 heads of 64/64" in table
+
+
 def test_verify_prune_clear_export_and_import(empty_cache, tmp_path):
     for n in range(4):
         get(n)
@@ -150,6 +185,10 @@ def test_doctor_gives_a_fix_for_each_problem(empty_cache, monkeypatch):
         ("prewarm --model absent --gpu h100", "no folder, file"),
         ("prewarm --model deepseek-v3 --gpu h100 --tp 0", "tp must be"),
         ("prewarm --model deepseek-v3 --gpu h100 --ops conv", "op 'conv'"),
+        ("prewarm --model deepseek-v3 --gpu h100 --page-size -1", "page size must be"),
+        ("prewarm --model deepseek-v3 --gpu h100 --kv-dtype fp8_e5m2", "KV dtype must be"),
+        ("prewarm --model deepseek-v3 --gpu h100 --ops attention --dtype fp32", "dtype must be"),
+        ("prewarm --shape 64x64 --gpu h100 --page-size 16", "--page-size"),
         ("prewarm --spec {", "not valid JSON"),
         ('prewarm --spec {"version":2}', "spec format 2"),
         ('prewarm --spec {"version":1,"op":"linear","problem":{"n":1},"target":{}}', "request 1 of the spec"),

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..quant.formats import MAX_DIM
+from ..quant.formats import MAX_DIM, MAX_EXPERTS
 from .json_files import field, strings
 from .projections import Group, Projection, Span, column, row
 
 MAX_LAYERS = 1024
-MAX_EXPERTS = 4096
 
 
 class Config:
@@ -56,7 +55,7 @@ def _routed(
 
 
 def _qwen_mlp(c: Config, module: str, index: int) -> Iterator[Group]:
-    experts = c.size("num_experts", 0, MAX_EXPERTS)
+    experts = c.size("num_experts", 0, MAX_EXPERTS) or c.size("num_local_experts", 0, MAX_EXPERTS)
     if (
         not experts
         or index in field(c.values, "mlp_only_layers", list, [])
@@ -178,6 +177,17 @@ def _gpt_oss(c: Config) -> Iterator[Group]:
         yield from _attention(c, f"{layer}.self_attn")
         experts = c.size("num_local_experts", most=MAX_EXPERTS)
         yield from _mlp(f"{layer}.mlp.experts", c.hidden, c.size("intermediate_size"), experts=experts)
+
+
+def experts_activation(values: dict[str, Any], gated: bool) -> str:
+    """nk.moe's name for it. Raises ValueError for experts that compute something else."""
+    usual = "silu" if gated else "relu2"
+    function = str(values.get("mlp_hidden_act") or values.get("hidden_act") or usual).lower()
+    if values.get("model_type") == "gpt_oss" or values.get("swiglu_limit"):
+        raise ValueError("experts with a clamped activation are not supported")
+    if function.replace("swish", "silu") != usual:
+        raise ValueError(f"{'gated' if gated else 'ungated'} experts with the activation {function} are not supported")
+    return "swiglu" if gated else "relu2"
 
 
 FAMILIES: dict[str, Callable[[Config], Iterator[Group]]] = {

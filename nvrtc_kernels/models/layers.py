@@ -1,16 +1,19 @@
-"""A model's quantised layers, with the shapes in which an engine runs them."""
+"""A model's quantised layers and attention, with the shapes in which an engine runs them."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any
 
 from ..errors import UnsupportedError
 from ..quant.formats import FORMATS, FP8_BLOCK, check_shape, get_format
-from .families import FAMILIES, family_groups
+from .attention import Attention, attention_layers, has_attention
+from .families import FAMILIES, experts_activation, family_groups
 from .headers import Found, header_groups, read_headers
 from .names import Rules, canonical
 from .projections import Group, Projection
-from .schemes import Scheme, read_scheme, uniform_scheme
+from .schemes import Scheme, has_fp8_kv_cache, read_scheme, uniform_scheme
 from .sources import Source
 
 
@@ -23,12 +26,28 @@ class Layer:
     experts: int = 0  # on one rank
 
 
+@dataclass(frozen=True)
+class Experts:
+    """The two stacks of one nk.moe call, on one rank."""
+
+    experts: int
+    hidden: int
+    width: int
+    up_format: str
+    down_format: str
+    activation: str
+
+
 @dataclass
 class Listing:
-    """Every quantised layer is in one of the two. Names have * for each number."""
+    """Every quantised layer is in `layers` or in `skipped`. Names have * for each number."""
 
     layers: dict[Layer, set[str]] = field(default_factory=dict)
     skipped: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # by op and reason
+    experts: dict[Experts, None] = field(default_factory=dict)  # the layers of the op "moe", paired
+    attention: dict[Attention, set[str]] = field(default_factory=dict)
+    fp8_kv: bool = False  # whether the checkpoint was made for an FP8 KV cache
+    notes: list[str] = field(default_factory=list)
 
     def skip(self, names: Iterable[str], reason: str, op: str = "linear") -> None:
         for name in names:
@@ -63,7 +82,11 @@ def list_layers(
         if known and scheme:
             for group in family_groups(config, tp):
                 lister.add(group, scheme)
-        _add_from_headers(lister, {name: found for name, found in in_files.items() if name not in lister.seen}, source)
+        unseen = {
+            name: _as_declared(name, found, scheme) for name, found in in_files.items() if name not in lister.seen
+        }
+        _add_from_headers(lister, unseen, source)
+        lister.pair_experts(config)
     if known and scheme:
         covered = {name.rsplit(".", depth)[0] for name in in_files for depth in range(3)}
         unknown = [name for name in scheme.listed.unused() if canonical(name) not in covered]
@@ -77,9 +100,29 @@ def list_layers(
     if not listing.layers and not listing.skipped:
         doubt = f", and {source.doubt}" if source.doubt else ""
         raise UnsupportedError(
-            f"the model's config names no quantised layer{doubt}; to plan for a quantised copy, give --format"
+            f"the model's config names no quantised layer{doubt}; to plan for a quantised copy, give --format, "
+            "or for its attention alone, --ops attention"
         )
     return listing
+
+
+def add_attention(listing: Listing, source: Source, tps: Iterable[int]) -> None:
+    listing.fp8_kv = has_fp8_kv_cache(source)
+    if not has_attention(config := source.text_config):
+        listing.skip(["attention"], "the config gives no num_attention_heads", "attention")
+        return
+    for tp in tps:
+        try:
+            for name, layer in attention_layers(config, tp):
+                listing.attention.setdefault(layer, set()).add(name)
+        except ValueError as error:
+            listing.skip(["attention"], str(error), "attention")
+
+
+def _as_declared(name: str, found: Found, scheme: Scheme | None) -> Found:
+    """Only the config tells a weight of one FP8 block from one with a scale per tensor."""
+    format = scheme.format_of(name) if scheme and found.format == "fp8" else None
+    return replace(found, format=format) if format and found.agrees(format, found.n, found.k) else found
 
 
 def _add_from_headers(lister: "_Lister", found: dict[str, Found], source: Source) -> None:
@@ -99,6 +142,8 @@ class _Lister:
     def __init__(self, listing: Listing, tp: int, expert_parallel: bool, in_files: dict[str, Found]) -> None:
         self.listing, self.tp, self.expert_parallel, self.in_files = listing, tp, expert_parallel, in_files
         self.seen: set[str] = set()  # the layers of `in_files` that were added just as they are stored
+        # By module: its experts' up layers and down layers, each with whether it is gated.
+        self.stacks: dict[str, tuple[dict[Layer, bool], dict[Layer, bool]]] = {}
 
     def add(self, group: Group, scheme: Scheme) -> None:
         combinations: dict[tuple[str | None, ...], None] = {}
@@ -137,6 +182,21 @@ class _Lister:
             return
         layer = Layer(op, format, n, k, group.experts // (self.tp if by_expert else 1))
         self.listing.layers.setdefault(layer, set()).add(name)
+        if group.experts:
+            ups, downs = self.stacks.setdefault(group.module, ({}, {}))
+            (ups if isinstance(parts[0].k, int) else downs)[layer] = len(parts) == 2
+
+    def pair_experts(self, config: dict[str, Any]) -> None:
+        for module, (ups, downs) in self.stacks.items():
+            pairs = [(up, down) for up, down in product(ups, downs) if (up.k, up.n) == (down.n, down.k * (1 + ups[up]))]
+            try:
+                for up, down in pairs:
+                    activation = experts_activation(config, ups[up])
+                    self.listing.experts[Experts(up.experts, up.k, down.k, up.format, down.format, activation)] = None
+                if not pairs:
+                    self.listing.notes.append(f"{_without_numbers(module)}: nk.moe needs both its layers quantised")
+            except ValueError as error:
+                self.listing.skip([module], str(error), "moe")
 
 
 def _shard(part: Projection, tp: int, format: str) -> tuple[int, int]:

@@ -35,7 +35,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         quantization_config=_mixed(
             NVFP4="*.experts.* *.1.mixer.shared_experts.down_proj",
             FP8="*.in_proj *.out_proj *.shared_experts.* *.fc1_latent_proj",
-        ),
+        ) | {"kv_cache_quant_algo": "FP8"},
     ),
     "deepseek-v3": _decoder(
         "deepseek_v3", 7168, 61, 128, 128, 129280, intermediate_size=18432, first_k_dense_replace=3,

@@ -4,17 +4,20 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import asdict, dataclass, field, fields
-from itertools import product
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..errors import UnsupportedError
 from ..jit import driver
 from ..jit.cache import Slot
+from ..jit.program import Program
 from ..jit.request import Request
 from ..jit.target import Target, arch_targets, gpu_target, narrow
 from ..ops.registry import OPS
-from ..quant.formats import dtype_name
-from .layers import Layer, Listing, list_layers
+from .attention import Attention
+from .layers import Layer, Listing, add_attention, list_layers
+from .problems import Serving, attention_problems, caches_of, weight_problems
 from .sources import find_source
 
 if TYPE_CHECKING:
@@ -39,46 +42,56 @@ class Job:
 
     def __init__(self) -> None:
         self.report = PrewarmReport()
-        self._requests: dict[str, Request] = {}
+        self._programs: dict[str, tuple[Target, list[Program]]] = {}  # by request
 
     def add_requests(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            self._requests[request.to_json()] = request
+            self._add(request)
             shape = {"op": request.op, **{k: v for k, v in asdict(request.problem).items() if k != "template"}}
             if shape not in self.report.shapes:
                 self.report.shapes.append(shape)
 
-    def add_listing(
-        self,
-        listing: Listing,
-        targets: Sequence[Target],
-        dtypes: Sequence[object],
-        ops: Sequence[str],
-        batch_invariant: bool,
-    ) -> None:
+    def add_listing(self, listing: Listing, targets: Sequence[Target], serving: Serving, ops: Sequence[str]) -> None:
         if unknown := [op for op in ops if op not in OPS]:
             raise ValueError(f"no kernels exist for the op {unknown[0]!r}; known: {', '.join(OPS)}")
-        for layer, names in listing.layers.items():
-            if ops and layer.op not in ops:
-                continue
-            self.report.shapes.append(asdict(layer) | {"layers": sorted(names)})
-            if layer.op not in OPS:
-                self._note(
-                    f"This release has no {layer.op} kernels: those layers are listed, but nothing is built for them."
-                )
-                continue
+        wanted = {*ops, *(["merge_state"] if "attention" in ops else [])} or set(OPS)
+        skipped = Listing(skipped={key: set(names) for key, names in listing.skipped.items()})
+
+        def add(op: str, names: Iterable[str], problems: Callable[[Target], Iterable[tuple[str, Any]]]) -> None:
             for target in targets:
-                default = "bf16" if target.capability >= 80 else "fp16"
-                for dtype, invariant in product(dtypes or [default], {False, batch_invariant}):
-                    request = _request(layer, target, dtype=dtype_name(dtype), batch_invariant=invariant)
-                    self._requests[request.to_json()] = request
-        for (op, reason), names in listing.skipped.items():
-            if ops and op not in ops:
-                continue
-            if op in OPS:
+                try:
+                    for request in (Request(*each, target) for each in problems(target) if each[0] in wanted):
+                        self._add(request)
+                except (ValueError, UnsupportedError) as error:
+                    if op == "linear":
+                        raise
+                    skipped.skip(names, str(error), op)
+
+        for layer, names in listing.layers.items():
+            if layer.op in wanted:
+                self.report.shapes.append(asdict(layer) | {"layers": sorted(names)})
+            if layer.op == "linear" and "linear" in wanted:
+                add("linear", names, partial(weight_problems, layer, serving))
+        for experts in listing.experts:
+            add("moe", ["experts"], partial(weight_problems, experts, serving))
+        for attention, names in listing.attention.items():
+            for page_size, fp8 in caches_of(attention, serving, listing.fp8_kv):
+                if "attention" in wanted:
+                    self.report.shapes.append(_attention_shape(attention, page_size, fp8) | {"layers": sorted(names)})
+                add("attention", names, partial(attention_problems, attention, page_size, fp8, serving))
+
+        for note in listing.notes if "moe" in wanted else ():
+            self._note(note)
+        for (op, reason), names in skipped.skipped.items():
+            # An engine may run experts and attention on other kernels, so only asking for them makes a gap a failure.
+            if op in (ops or ["linear"]):
                 self.report.skipped.append({"layers": sorted(names), "reason": reason})
-            else:
-                self._note(f"{', '.join(sorted(names))}: {reason}")
+            elif op in wanted:
+                self._note(f"no kernel for {', '.join(sorted(names))}: {reason}")
+
+    def _add(self, request: Request) -> None:
+        if (key := request.to_json()) not in self._programs:
+            self._programs[key] = request.target, OPS[request.op].programs(request.problem, request.target)
 
     def _note(self, note: str) -> None:
         if note not in self.report.notes:
@@ -93,10 +106,10 @@ class Job:
     ) -> PrewarmReport:
         """Each kernel is stored as it is finished, so a run that was interrupted resumes where it stopped."""
         slots: dict[str, Slot] = {}
-        for request in self._requests.values():
-            if request.target.arch != "sm_90a":
-                self._note(f"{request.target.arch}: the library's kernels {request.target.tested}.")
-            for program in OPS[request.op].programs(request.problem, request.target):
+        for target, programs in self._programs.values():
+            if target.arch != "sm_90a":
+                self._note(f"{target.arch}: the library's kernels {target.tested}.")
+            for program in programs:
                 slot = Slot(program)
                 slots[slot.name] = slot
         missing = [slot for slot in slots.values() if force or not slot.find()]
@@ -117,9 +130,12 @@ class Job:
         return report
 
 
-def _request(layer: Layer, target: Target, **options: object) -> Request:
-    problem, known = OPS[layer.op].problem, asdict(layer) | options
-    return Request(layer.op, problem(**{f.name: known[f.name] for f in fields(problem) if f.name in known}), target)
+def _attention_shape(layer: Attention, page_size: int, fp8: bool) -> dict[str, Any]:
+    """Has every key of a weight's shape too, so that readers of the report can treat all alike."""
+    shared = asdict(Layer("attention", "fp8" if fp8 else "16-bit", layer.heads, layer.head_dim))
+    return (
+        shared | {name: value for name, value in asdict(layer).items() if name != "cached"} | {"page_size": page_size}
+    )
 
 
 def choose_targets(gpus: Sequence[str], archs: Sequence[str], sms: Sequence[int]) -> list[Target]:
@@ -131,11 +147,15 @@ def choose_targets(gpus: Sequence[str], archs: Sequence[str], sms: Sequence[int]
 
 
 def model_listing(
-    model: str | os.PathLike[str], tps: Sequence[int], expert_parallel: bool, format: str | None
+    model: str | os.PathLike[str], tps: Sequence[int], expert_parallel: bool, format: str | None, ops: Sequence[str]
 ) -> Listing:
     if bad := [tp for tp in tps if type(tp) is not int or not 1 <= tp <= MAX_TP]:
         raise ValueError(f"tp must be an integer from 1 to {MAX_TP}, not {bad[0]!r}")
-    return list_layers(find_source(model), dict.fromkeys(tps or [1]), expert_parallel, format)
+    source, sizes = find_source(model), dict.fromkeys(tps or [1])
+    only_attention = ops and {*ops} <= {"attention", "merge_state"}
+    listing = Listing() if only_attention else list_layers(source, sizes, expert_parallel, format)
+    add_attention(listing, source, sizes)
+    return listing
 
 
 def _many(value: T | Sequence[T] | None) -> list[T]:
@@ -154,6 +174,8 @@ def prewarm(
     ops: str | Sequence[str] | None = None,
     expert_parallel: bool = False,
     batch_invariant: bool = False,
+    page_size: int | Sequence[int] | None = None,
+    kv_dtype: object = None,
     force: bool = False,
     dry_run: bool = False,
 ) -> PrewarmReport:
@@ -163,8 +185,10 @@ def prewarm(
     """
     job, targets = Job(), choose_targets(_many(gpu), _many(arch), _many(sms))
     if isinstance(model, str | os.PathLike):
-        listing = model_listing(model, _many(tp), expert_parallel, format)
-        job.add_listing(listing, targets, _many(dtype), _many(ops), batch_invariant)
+        serving = Serving(_many(dtype), batch_invariant, _many(page_size), _many(kv_dtype))
+        job.add_listing(
+            model_listing(model, _many(tp), expert_parallel, format, _many(ops)), targets, serving, _many(ops)
+        )
     elif hasattr(model, "_problem"):
         job.add_requests(Request("custom", model._problem, target) for target in targets)
     else:

@@ -1,4 +1,4 @@
-"""Every op that prewarm can build. An op joins prewarm and specs through one line of OPS."""
+"""Every op that prewarm can build. An op joins specs through one line of OPS, and models through models/problems.py."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,19 +6,25 @@ from typing import Any
 
 from ..jit.program import Program
 from ..jit.target import Target
+from .attention import plan as attention
+from .attention.problem import AttentionProblem, MergeProblem
 from .custom import problem as custom
 from .linear import plan as linear
 from .linear.problem import LinearProblem
+from .moe import plan as moe
+from .moe.problem import MoeProblem
 
 
 @dataclass(frozen=True)
 class Op:
-    # A frozen dataclass that checks its own fields. For a model, prewarm fills those that a layer or an option names.
-    problem: type
+    problem: type  # a frozen dataclass that checks its own fields
     programs: Callable[[Any, Target], list[Program]]
 
 
 OPS = {
     "linear": Op(LinearProblem, linear.programs),
+    "moe": Op(MoeProblem, moe.programs),
+    "attention": Op(AttentionProblem, attention.programs),
+    "merge_state": Op(MergeProblem, attention.merge_programs),
     "custom": Op(custom.CustomProblem, custom.programs),
 }

@@ -1,0 +1,62 @@
+"""A model's attention layers, with the heads that one rank runs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..ops.attention.problem import MAX_HEADS
+from .families import Config
+from .json_files import field
+
+_ALIASES = {
+    "hidden_size": ("n_embd", "d_model"),
+    "num_attention_heads": ("n_head", "num_heads"),
+    "head_dim": ("attention_head_dim",),
+}
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    softcap: bool = False
+    absorbed: bool = False  # latent attention on its compressed cache, which is always paged
+    cached: bool = True  # whether an engine runs it on its paged cache too
+
+
+def has_attention(values: dict[str, Any]) -> bool:
+    return any(values.get(name) for name in ("num_attention_heads", *_ALIASES["num_attention_heads"]))
+
+
+def attention_layers(values: dict[str, Any], tp: int) -> Iterator[tuple[str, Attention]]:
+    """By the fields that most families share. Windows and sinks are run-time arguments, so they need no listing."""
+    c = _config(values)
+    all_heads = c.size("num_attention_heads", most=MAX_HEADS)
+    heads, softcap = _per_rank(all_heads, tp), bool(values.get("attn_logit_softcapping"))
+    if rank := c.size("kv_lora_rank", 0):
+        plain, rotary, value = map(c.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+        yield "latent attention, expanded", Attention(heads, heads, plain + rotary, value, softcap, cached=False)
+        yield "latent attention, absorbed", Attention(heads, 1, rotary, rank, softcap, absorbed=True)
+    else:
+        dim = c.size("head_dim", c.hidden // all_heads)
+        kv_heads = _per_rank(c.size("num_key_value_heads", all_heads), tp, shared=True)
+        yield "attention", Attention(heads, kv_heads, dim, c.size("v_head_dim", dim), softcap)
+    if tp == 1 and has_attention(vision := field(values, "vision_config", dict, {})):
+        c = _config(vision | {"hidden_size": vision.get("embed_dim") or vision.get("hidden_size")})
+        heads = c.size("num_attention_heads")
+        dim = c.size("head_dim", c.hidden // heads)
+        yield "vision attention", Attention(heads, heads, dim, dim, cached=False)
+
+
+def _per_rank(heads: int, tp: int, shared: bool = False) -> int:
+    if heads % tp and not (shared and tp % heads == 0):
+        raise ValueError(f"at tp={tp}, its {heads} {'KV ' * shared}heads do not divide among the ranks")
+    return max(1, heads // tp)
+
+
+def _config(values: dict[str, Any]) -> Config:
+    usual = {name: values[alias] for name, aliases in _ALIASES.items() for alias in aliases if values.get(alias)}
+    given = {name: value for name, value in values.items() if value is not None}
+    return Config(usual | given | {"model_type": str(values.get("model_type"))})
