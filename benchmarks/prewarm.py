@@ -50,7 +50,8 @@ def write_large_config(folder: Path) -> int:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         os.environ["NVRTC_KERNELS_CACHE_DIR"] = f"{name}/model"
-        for title in ("qwen3.8-27b from an empty cache", "again"):
+        timed("qwen3.8-27b's linear layers from an empty cache", lambda: prewarm("qwen3.8-27b", "h100", ops="linear"))
+        for title in ("its attention too", "again"):
             timed(title, lambda: prewarm("qwen3.8-27b", gpu="h100"))
         os.environ["NVRTC_KERNELS_CACHE_DIR"] = f"{name}/lookups"
         lookups(Path(name, "lookups"))

@@ -5,6 +5,7 @@ python examples/generate.py HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky 
 """
 
 import argparse
+import os
 import sys
 import time
 
@@ -16,6 +17,8 @@ from nvrtc_kernels.integrations.transformers import quantize_model
 
 
 def generate(options: argparse.Namespace) -> None:
+    if options.model.startswith((".", "/")) and not os.path.isdir(options.model):
+        raise ValueError(f"{options.model} is no folder")
     turing = options.device != "cpu" and torch.cuda.get_device_capability() < (8, 0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(

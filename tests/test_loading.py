@@ -78,6 +78,15 @@ def test_either_config_file_is_enough(name, only, tmp_path):
     assert same_logits(type(expected).from_pretrained(tmp_path / "model", use_kernels=False), expected)
 
 
+def test_a_hub_models_quant_file_is_found_in_the_cache(tmp_path):
+    repo, commit = tmp_path / "models--someone--tiny", "a" * 40
+    with edited("tiny_llama_fp8", repo / "snapshots" / commit) as (_, files):
+        del files["config"]["quantization_config"]
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    assert same_logits(load("someone/tiny", cache_dir=tmp_path, local_files_only=True), load(GOLDEN / "tiny_llama_fp8"))
+
+
 def test_a_layer_split_over_files_and_layers_that_the_model_lacks(tmp_path):
     with edited(LLAMA, tmp_path / "model") as (tensors, _):
         tensors["mtp.fc.weight"] = torch.zeros(16, 16, dtype=torch.int8)

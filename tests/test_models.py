@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.models.layers import list_layers
+from nvrtc_kernels.models.layers import Listing, add_attention, list_layers
 from nvrtc_kernels.models.presets import PRESETS
 from nvrtc_kernels.models.sources import Source, find_source
 
@@ -134,6 +134,32 @@ def test_experts_listed_one_by_one_or_as_a_whole():
         mixed({"model.layers.0.mlp.experts": "NVFP4", "model.layers.1.mlp.experts.3.down_proj": "FP8"}), **sizes
     )
     assert shapes(source, op="moe") == expect(nvfp4="512x512 512x256", fp8="512x256")
+
+
+def test_experts_that_nk_moe_cannot_run_are_named():
+    sizes = {"model_type": "qwen3_moe", "num_local_experts": 4, "moe_intermediate_size": 256}
+    assert len(list_layers(llama({"quant_algo": "FP8"}, **sizes), [1]).experts) == 1
+    assert "activation gelu" in skipped(llama({"quant_algo": "FP8"}, **sizes, hidden_act="gelu"))
+    assert "clamped" in skipped(llama({"quant_method": "mxfp4"}, **sizes | {"model_type": "gpt_oss"}))
+    half = list_layers(llama(mixed({"*.experts.*.down_proj": "FP8"}), **sizes), [1])
+    assert not half.experts and "needs both its layers" in half.notes[0]
+
+
+def attention(config, tp=1):
+    add_attention(listing := Listing(), Source(config, {}), [tp])
+    found = {(layer.heads, layer.kv_heads, layer.head_dim, layer.value_dim) for layer in listing.attention}
+    return found or next(iter(listing.skipped))[1]
+
+
+def test_attention_heads_per_rank():
+    assert attention(PRESETS["llama-3.1-70b"], 4) == {(16, 2, 128, 128)}
+    assert attention(PRESETS["llama-3.1-70b"], 16) == {(4, 1, 128, 128)}
+    assert attention(PRESETS["deepseek-v3"], 8) == {(16, 16, 192, 128), (16, 1, 64, 512)}
+    assert attention({"model_type": "gpt2", "n_embd": 768, "n_head": 12}) == {(12, 12, 64, 64)}
+    tower = {"text_config": LLAMA, "vision_config": {"hidden_size": 1152, "num_heads": 16}}
+    assert attention(tower) == {(4, 1, 128, 128), (16, 16, 72, 72)}
+    assert "4 KV heads do not divide" in attention(PRESETS["qwen3.8-27b"], 6)
+    assert "no num_attention_heads" in attention({"model_type": "mamba2", "hidden_size": 768, "num_heads": 24})
 
 
 def test_compressed_tensors_groups():
@@ -266,6 +292,7 @@ def test_a_config_with_any_field_replaced_is_read_or_refused_clearly(data, confi
     holder[last] = junk
     try:
         listing = list_layers(Source(config, {}), [2])
+        add_attention(listing, Source(config, {}), [1, 2])
     except (ValueError, nk.UnsupportedError) as error:
         assert len(str(error)) > 20
     else:

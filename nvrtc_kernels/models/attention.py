@@ -10,7 +10,7 @@ from .json_files import field
 
 _ALIASES = {
     "hidden_size": ("n_embd", "d_model"),
-    "num_attention_heads": ("n_head", "num_heads"),
+    "num_attention_heads": ("n_head",),
     "head_dim": ("attention_head_dim",),
 }
 
@@ -43,9 +43,10 @@ def attention_layers(values: dict[str, Any], tp: int) -> Iterator[tuple[str, Att
         dim = c.size("head_dim", c.hidden // all_heads)
         kv_heads = _per_rank(c.size("num_key_value_heads", all_heads), tp, shared=True)
         yield "attention", Attention(heads, kv_heads, dim, c.size("v_head_dim", dim), softcap)
-    if tp == 1 and has_attention(vision := field(values, "vision_config", dict, {})):
+    vision = field(values, "vision_config", dict, {})
+    if tp == 1 and (has_attention(vision) or vision.get("num_heads")):
         c = _config(vision | {"hidden_size": vision.get("embed_dim") or vision.get("hidden_size")})
-        heads = c.size("num_attention_heads")
+        heads = c.size("num_attention_heads", vision.get("num_heads"))
         dim = c.size("head_dim", c.hidden // heads)
         yield "vision attention", Attention(heads, heads, dim, dim, cached=False)
 

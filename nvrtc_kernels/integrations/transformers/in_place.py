@@ -53,7 +53,7 @@ def quantize_model(model: Any, format: str | Mapping[str, str] = "nvfp4", *, exc
 
 
 def set_batch_invariant(model: nn.Module, enabled: bool = True) -> None:
-    """Makes our linear layers, experts and attention in this model give a token the same bits in every batch."""
+    """Our linear layers and experts then give a token the same bits in any batch, and our attention never splits."""
     for module in model.modules():
         if isinstance(module, QuantLinear | QuantExperts):
             module.batch_invariant = bool(enabled)
