@@ -90,8 +90,10 @@ class Experts:
     downs: list[Weight]
     activation: str
 
-    def pack(self, dtype=torch.bfloat16):
-        return tuple(nk.pack_weight(*stacked(each), each[0].format, dtype=dtype) for each in (self.ups, self.downs))
+    def pack(self, dtype=torch.bfloat16, experts=None):
+        """More `experts` than it has repeat them, so that expert i is number i % len(self.ups)."""
+        stacks = ([each[i % len(each)] for i in range(experts or len(each))] for each in (self.ups, self.downs))
+        return tuple(nk.pack_weight(*stacked(each), each[0].format, dtype=dtype) for each in stacks)
 
     def terms(self, x, ids, weights):
         """[tokens, top_k, H]: each route's weighted output. Only the activation is rounded, to x's dtype."""

@@ -9,7 +9,7 @@ from oracle import FORMATS, poisoned, random_experts, random_routes
 import nvrtc_kernels as nk
 
 gpu = pytest.mark.gpu
-# With 8 experts and 2 choices, one in each plan on every architecture.
+# With 8 experts and 2 choices, these reach every plan on every architecture.
 TOKENS = (1, 5, 30, 80, 200, 1100)
 
 
@@ -48,10 +48,12 @@ def test_matches_fp64_at_a_width_that_fits_no_tile(format, activation, dtype, de
     ],
 )
 def test_real_layers(experts, top_k, hidden, width, format, activation, dtype):
-    layer = random_experts(experts, hidden, width, format, activation, "cuda")
-    packed = layer.pack(dtype)
+    layer = random_experts(min(experts, 11), hidden, width, format, activation, "cuda")
+    packed = layer.pack(dtype, experts)
     for tokens in (1, 16, 256, 4096):
-        run_and_check(layer, packed, *inputs(tokens, top_k, packed[1]))
+        x, ids, weights = inputs(tokens, top_k, packed[1])
+        y = nk.moe(x, *packed, ids, weights, activation=activation, out=torch.full_like(x, float("nan")))
+        layer.check(y, x, ids % 11, weights)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -101,10 +103,10 @@ def test_every_token_chooses_one_expert(tokens, dtype, device):
 @gpu
 @pytest.mark.parametrize(("experts", "tokens", "top_k"), [(4096, 700, 8), (36, 9001, 22), (36, 70, 1024)])
 def test_the_limits_and_calls_of_several_passes(experts, tokens, top_k, dtype):
-    few = random_experts(36, 128, 96, "nvfp4", "swiglu", "cuda")
-    layer = type(few)(*([each[i % 36] for i in range(experts)] for each in (few.ups, few.downs)), "swiglu")
-    x, ids, weights = inputs(tokens, top_k, (packed := layer.pack(dtype))[1])
-    few.check(nk.moe(x, *packed, ids, weights), x, ids % 36, weights)
+    layer = random_experts(7, 128, 96, "nvfp4", "swiglu", "cuda")
+    packed = layer.pack(dtype, experts)
+    x, ids, weights = inputs(tokens, top_k, packed[1])
+    layer.check(nk.moe(x, *packed, ids, weights), x, ids % 7, weights)
 
 
 def ones(experts, n, k, global_scale, dtype, device, code=0x22, scale=0x38):
@@ -175,7 +177,7 @@ def test_leading_dimensions_and_outputs_over_inputs(dtype, device):
 def test_batch_invariant_tokens_have_the_bits_of_one_at_a_time(
     experts, top_k, hidden, width, format, activation, dtype, device
 ):
-    packed = random_experts(experts, hidden, width, format, activation, device).pack(dtype)
+    packed = random_experts(7, hidden, width, format, activation, device).pack(dtype, experts)
     x, ids, weights = inputs(1500, top_k, packed[1], absent=0.1)
 
     def run(tokens):

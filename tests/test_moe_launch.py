@@ -24,7 +24,7 @@ def experts(dtype, device="cuda", width=672):
 @pytest.mark.parametrize("tokens", [1, 5, 200])
 def test_a_graph_follows_new_routes_and_weights(tokens, dtype):
     """Its first use is inside the capture, where a wait for the GPU would be an error."""
-    layer, packed = experts(dtype, width=16 * tokens + 32)
+    layer, packed = experts(dtype, width=128 + 16 * (tokens % 7))
     x, ids, weights = inputs(tokens, 2, packed[1])
     graph, y = captured(lambda: nk.moe(x, *packed, ids, weights))
     for absent in (0, 1, 0.2):
@@ -34,7 +34,7 @@ def test_a_graph_follows_new_routes_and_weights(tokens, dtype):
         graph.replay()
         layer.check(y, x, ids, weights)
         assert torch.equal(y, nk.moe(x, *packed, ids, weights))
-        layer, _ = experts(dtype, width=16 * tokens + 32)
+        layer, _ = experts(dtype, width=128 + 16 * (tokens % 7))
         packed[0].copy_(*stacked(layer.ups))
         packed[1].copy_(*stacked(layer.downs))
 

@@ -52,7 +52,7 @@ class Checkpoint:
             return per_row(self.weight_scale, self.shape)[part][..., None], 1
         if self.format.name == "fp8_block":
             blocks = torch.arange(n, device=self.weight.device)[part[-1]] // FP8_BLOCK
-            return self.weight_scale.reshape(*experts, *block_grid(n, k))[(*part[:-1], blocks)], FP8_BLOCK
+            return self.weight_scale.reshape(*experts, *block_grid(n, k))[part[:-1]][..., blocks, :], FP8_BLOCK
         stored = self.weight_scale[part]
         scale = stored.view(torch.float8_e4m3fn).float() if self.format.name == "nvfp4" else e8m0_values(stored)
         return scale, self.format.group

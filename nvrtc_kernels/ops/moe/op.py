@@ -43,13 +43,14 @@ def moe(
     _check_tensors(x, w_up, topk_ids, topk_weights, out)
     stacks = (w_up._tiles, w_up._scales, w_down._tiles, w_down._scales)
     options = (w_down._k, w_up._format, w_down._format, activation, bool(batch_invariant))
+    arguments = (*stacks, *options)
     if is_eager(x, topk_ids, topk_weights):
-        return _run(x, topk_ids, topk_weights, *stacks, *options, out)
+        return _run(x, topk_ids, topk_weights, *arguments, out)
     inputs = (x.detach(), topk_ids, topk_weights.detach())
     if out is None:
-        y: Tensor = torch.ops.nvrtc_kernels.moe(*inputs, *stacks, *options)
+        y: Tensor = torch.ops.nvrtc_kernels.moe(*inputs, *arguments)
         return y
-    torch.ops.nvrtc_kernels.moe_out(*inputs, *stacks, *options, out)
+    torch.ops.nvrtc_kernels.moe_out(*inputs, *arguments, out)
     return out
 
 

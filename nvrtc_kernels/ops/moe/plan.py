@@ -1,16 +1,15 @@
 """Problem and target -> the layer's kernels. Pure, so prewarm and serving cannot disagree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ...errors import UnsupportedError
 from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import ceil_div
-from ..linear.tilings import is_hopper
 from .problem import MoeProblem
-from .rules import skinny_tiling, tiled_tiling, wgmma_tiling, wide_tokens
-from .tilings import Skinny, Tiling, Wgmma, gemms, route_program, sum_program
+from .rules import FEW_ROUTES, skinny_tiling, wide_tiling, wide_tokens
+from .tilings import Skinny, Tiling, gemms, route_program, sum_program
 
 MAX_TOP_K = 1024
 MAX_TOKENS = 2**24
@@ -29,13 +28,6 @@ class Plan:
     def tokens(self) -> int:
         """The most routes of a group."""
         return self.up.tokens
-
-    @property
-    def step(self) -> int:
-        """An expert's routes are spread over its groups in multiples of this."""
-        if isinstance(self.up, Skinny):
-            return self.tokens
-        return self.up.step if isinstance(self.up, Wgmma) else 32
 
     @property
     def floats(self) -> bool:
@@ -65,31 +57,36 @@ def tokens_per_pass(problem: MoeProblem, tokens: int, top_k: int) -> int:
 
 def choose_plan(problem: MoeProblem, target: Target, tokens: int, top_k: int) -> Plan:
     """The host never sees the ids, so the mean number of routes per expert decides."""
-    (_, unsorted), *others = _plans(problem, target)
+    few, by_load = _plans(problem, target)
     load = tokens * top_k / problem.experts
-    if tokens == 1 or load <= 1 / 8:
-        return unsorted
-    return next((plan for most, plan in others if load <= most), others[-1][1])
+    if tokens == 1 or load <= 1 / 8:  # routes rarely share an expert, so sorting them would cost more than it saves
+        return few if tokens * top_k <= 3 * FEW_ROUTES // 2 else replace(by_load[0][1], sorts=False)
+    return next((plan for most, plan in by_load if load <= most), by_load[-1][1])
 
 
 @lru_cache(maxsize=1024)
-def _plans(problem: MoeProblem, target: Target) -> list[tuple[float, Plan]]:
-    """Each with the most routes per expert that it serves."""
+def _plans(problem: MoeProblem, target: Target) -> tuple[Plan, list[tuple[float, Plan]]]:
+    """The plan for a few routes; then the others, each with the highest mean of routes per expert that it serves."""
     if problem.dtype == "bf16" and target.capability < 80:
         raise UnsupportedError(f"{target.arch} has no bf16 arithmetic; use fp16 (dtype=torch.float16, or --dtype fp16)")
     up, down = gemms(problem)
-    plans = [(0.0, Plan(skinny_tiling(up, target, 8, few=True), skinny_tiling(down, target, 8, few=True), False))]
-    for most, tokens in ((4.0, 8), (12.0, 16), (20.0, 24)):
-        plans.append((most, Plan(skinny_tiling(up, target, tokens), skinny_tiling(down, target, tokens))))
-    if not problem.batch_invariant:
-        rule = wgmma_tiling if is_hopper(target) else tiled_tiling
+
+    def skinny(tokens: int, groups: int) -> Plan:
+        return Plan(skinny_tiling(up, target, tokens, groups), skinny_tiling(down, target, tokens, groups))
+
+    experts = problem.experts
+    by_load = [(5.5, skinny(8, max(FEW_ROUTES, experts // 4))), (12.0, skinny(16, experts))]
+    if problem.batch_invariant:
+        by_load.append((24.0, skinny(24, experts)))
+    else:
         for tokens in wide_tokens(up, down, target):
-            plans.append((tokens * 7 / 8, Plan(rule(up, target, tokens), rule(down, target, tokens))))
-    return plans
+            by_load.append((tokens * 7 / 8, Plan(wide_tiling(up, target, tokens), wide_tiling(down, target, tokens))))
+    return replace(skinny(8, FEW_ROUTES), sorts=False), by_load
 
 
 def all_plans(problem: MoeProblem, target: Target) -> list[Plan]:
-    return [plan for _, plan in _plans(problem, target)]
+    few, by_load = _plans(problem, target)
+    return [few, *(plan for _, plan in by_load)]
 
 
 def programs(problem: MoeProblem, target: Target) -> list[Program]:

@@ -11,7 +11,7 @@ from ...jit.program import Program
 from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...quant.formats import ceil_div
-from ..linear.runner import _row_stride as row_stride
+from ..linear.runner import _row_stride
 from .plan import MAX_SPAN, Plan, all_plans, choose_plan, tokens_per_pass
 from .problem import MoeProblem
 from .reference import Stack
@@ -60,7 +60,7 @@ class Runner:
         if len(self._by_size) >= _REMEMBERED_SIZES:
             self._by_size.clear()
         launches = list(zip(kernels, blocks, strict=True))
-        resolved = _Pass(size, launches, groups, (plan.tokens, plan.step), (outputs_at, groups_at, routes_at), total)
+        resolved = _Pass(size, launches, groups, (plan.tokens, plan.up.step), (outputs_at, groups_at, routes_at), total)
         self._by_size[tokens, top_k] = resolved
         return resolved
 
@@ -143,5 +143,5 @@ class Runner:
 
 def _usable_stride(tensor: Tensor) -> int:
     """The distance between the tensor's rows, or 0 if the kernels cannot use it in place."""
-    stride = tensor.shape[-1] if tensor.is_contiguous() else row_stride(tensor)
+    stride = tensor.shape[-1] if tensor.is_contiguous() else _row_stride(tensor)
     return stride if stride % 8 == 0 and tensor.data_ptr() % 16 == 0 else 0
