@@ -65,7 +65,7 @@ def speed(layers: int, prompt: int, tokens: int) -> None:
     print(f"{torch.cuda.get_device_name()}, {layers} layers, one sequence, a prompt of {prompt} tokens")
     report_speed("bf16, sdpa", model, prompt, tokens)
     print(f"quantising in place: {seconds(lambda: quantize_model(model, FORMATS)):.1f} s")
-    for attention in ("nvrtc_kernels", "sdpa"):
+    for attention in ("sdpa", "nvrtc_kernels"):
         model.set_attn_implementation(attention)
         report_speed(f"NVFP4 and FP8, {attention}", model, prompt, tokens)
 
