@@ -9,6 +9,7 @@ import nvrtc_kernels as nk
 
 FORMATS = ["nvfp4", "fp8", "fp8_block", "mxfp4", "mxfp8"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+FP32_LOSS = 2**-19  # what a tensor core's sum may lose, relative to the sum of its terms' sizes
 
 
 def minifloat(byte, exponent_bits, mantissa_bits):
@@ -96,29 +97,33 @@ class Experts:
         return tuple(nk.pack_weight(*stacked(each), each[0].format, dtype=dtype) for each in stacks)
 
     def terms(self, x, ids, weights):
-        """[tokens, top_k, H]: each route's weighted output. Only the activation is rounded, to x's dtype."""
-        terms = torch.zeros(*ids.shape, x.shape[-1], dtype=torch.float64, device=x.device)
+        """[tokens, top_k, H]: each route's weighted output with only its activation rounded; and its uncertainty."""
+        terms, doubts = torch.zeros(2, *ids.shape, x.shape[-1], dtype=torch.float64, device=x.device)
         for expert in set(ids.flatten().tolist()) & set(range(len(self.ups))):
-            chosen = ids == expert
-            h = self.ups[expert].linear(x[chosen.nonzero()[:, 0]])
+            routes = (ids == expert).nonzero(as_tuple=True)
+            inputs, up, down = x[routes[0]].double(), self.ups[expert].exact().T, self.downs[expert].exact().T
+            sums, lost = inputs @ up, FP32_LOSS * (inputs.abs() @ up.abs())
             if self.activation == "swiglu":
-                gate, up = h.chunk(2, 1)
-                h = gate / (1 + torch.exp(-gate)) * up
+                (gate, other), (gate_lost, other_lost) = sums.chunk(2, 1), lost.chunk(2, 1)
+                h = gate / (1 + torch.exp(-gate)) * other
+                h_lost = 1.1 * gate_lost * other.abs() + gate.abs() * other_lost
             else:
-                h = h.clamp(min=0) ** 2
-            terms[chosen] = self.downs[expert].linear(h.to(x.dtype)) * weights[chosen][:, None]
-        return terms
+                h, h_lost = sums.clamp(min=0) ** 2, 2 * (sums + lost).clamp(min=0) * lost
+            # An activation this near to a tie may round either way.
+            low, h, high = ((h + sign * h_lost).to(x.dtype).double() for sign in (-1, 0, 1))
+            terms[routes] = h @ down * weights[routes][:, None]
+            doubts[routes] = (high - low + FP32_LOSS * h.abs()) @ down.abs() * weights[routes][:, None].abs()
+        return terms, doubts
 
     def check(self, y, x, ids, weights):
-        """Each token, within what rounding explains: that of its routes' outputs, and that of their sum."""
-        terms = self.terms(x, ids, weights)
-        exact, step = terms.sum(1), torch.finfo(x.dtype).eps
+        """Every output is within what rounding explains: that of its routes' outputs, and that of their sum."""
+        terms, doubts = self.terms(x, ids, weights)
+        exact, limits = terms.sum(1), torch.finfo(x.dtype)
         assert y.shape == exact.shape and y.dtype == x.dtype
-        # An activation near a tie may round the other way, which moves every output of its route a little.
-        allowed = step * (terms.abs().sum(1) + terms.square().sum(1).mean(1, keepdim=True).sqrt())
-        error = (y.double() - exact).abs()
-        assert (error <= allowed).all(), f"largest error {error.max()} against outputs of {exact.abs().mean()}"
-        assert error.norm() <= 0.5 * step * exact.norm()
+        rounding = 0.51 * limits.eps * ((terms.abs() + 2 * limits.tiny).sum(1) + exact.abs())
+        error, allowed = (y.double() - exact).abs(), rounding + 1.02 * doubts.sum(1)
+        assert (error <= allowed).all(), f"largest error {(error / allowed).max()} times what rounding explains"
+        assert error.norm() <= 0.5 * limits.eps * exact.norm()
 
 
 def stacked(weights):

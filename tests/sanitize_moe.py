@@ -13,6 +13,7 @@ def exercise():
 
     import nvrtc_kernels as nk
 
+    torch.manual_seed(0)
     for hidden, width, format, activation in LAYERS:
         layer = random_experts(8, hidden, width, format, activation)
         packed = [w.to("cuda") for w in layer.pack(torch.float16)]

@@ -74,7 +74,7 @@ def test_batch_invariant_bits_and_a_call_in_several_passes(folder, monkeypatch):
 def test_the_oracle_notices_a_small_fault(fault):
     layer = random_experts(5, 144, 80, "nvfp4", "swiglu")
     x, (ids, weights) = torch.randn(40, 144).bfloat16(), random_routes(40, 3, 5)
-    terms = layer.terms(x, ids, weights)
+    terms, _ = layer.terms(x, ids, weights)
     layer.check(terms.sum(1).bfloat16(), x, ids, weights)
     terms[(7, 1) if fault == "one route's weight" else (7, slice(None), terms[7].sum(0).abs().argmax())] *= 1.1
     with pytest.raises(AssertionError, match="largest error"):
