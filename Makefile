@@ -22,6 +22,8 @@ bench: $(VENV)/.ready
 
 sanitize: $(VENV)/.ready
 	$(BIN)/python tests/sanitize.py
+	$(BIN)/python tests/sanitize_moe.py
+	$(BIN)/python tests/sanitize_attention.py
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

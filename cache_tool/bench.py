@@ -1,10 +1,11 @@
 """The bench verb."""
 
 import importlib.util
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import geometric_mean
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -15,17 +16,33 @@ from nvrtc_kernels.quant.formats import dtype_name
 
 from .text import AsJson, parse_shape, print_json, print_table, split_commas
 
-if TYPE_CHECKING:
-    from nvrtc_kernels.bench.linear import Cell
-
+T = TypeVar("T")
 _QWEN_SHAPES = ["34816x5120", "5120x17408", "248320x5120"]
+_DEFAULT_ROWS = {"linear": "1,9,16", "moe": "1,16,256,4096", "attention": "1"}
+_FLAGS = {
+    "linear": ("--shape", "--format", "--rows", "--batch-invariant", "--interleaved", "--plot"),
+    "moe": ("--case", "--format", "--rows", "--batch-invariant", "--interleaved"),
+    "attention": ("--case",),
+}
+_TITLES = {
+    "interleaved_us": "\nWith a torch kernel after each call, included",
+    "host_us": "\nHost time of an eager call",
+}
+Labelled = tuple[dict[str, object], Any]  # a table row's first columns, and its cell
 
 
 def bench(
+    op: Annotated[str, typer.Option(help="linear, moe or attention.")] = "linear",
+    case: Annotated[
+        list[str] | None,
+        typer.Option(help="For moe, a model. For attention: prefill, long-prefill or decode. Default: all."),
+    ] = None,
     shape: Annotated[list[str] | None, typer.Option(metavar="NxK", help="Default: Qwen3.8-27B's NVFP4 layers.")] = None,
     format: Annotated[list[str] | None, typer.Option(help="Default: nvfp4.")] = None,
     dtype: Annotated[str, typer.Option(help="bf16 or fp16.")] = "bf16",
-    rows: Annotated[str, typer.Option(help="Values of M, separated by commas.")] = "1,9,16",
+    rows: Annotated[
+        str | None, typer.Option(help="Values of M, separated by commas. Default: 1,9,16; for moe 1,16,256,4096.")
+    ] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Time our batch-invariant calls.")] = False,
     interleaved: Annotated[
         bool, typer.Option("--interleaved", help="Also time with a torch kernel between calls.")
@@ -34,44 +51,91 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="Draw speed against M into this image. Needs matplotlib.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time nk.linear beside the read floor, cuBLAS and, if it is installed, Humming. Checks each result."""
-    counts = [int(count) if count.isdecimal() else 0 for count in split_commas([rows])]
+    """Time an op beside the read floor and the other libraries that are installed. Checks each result."""
+    op = _pick("--op", [op], {name: name for name in _FLAGS})[0]
+    given = {"--case": case, "--shape": shape, "--format": format, "--rows": rows, "--plot": plot}
+    for flag, value in (given | {"--batch-invariant": batch_invariant, "--interleaved": interleaved}).items():
+        if value and flag not in _FLAGS[op]:
+            raise ValueError(f"{flag} does not apply to --op {op}")
+    counts = [int(n) if n.isdecimal() else 0 for n in split_commas([_DEFAULT_ROWS[op] if rows is None else rows])]
     if not counts or not all(1 <= count <= MAX_ROWS for count in counts):
         raise ValueError(f"--rows takes numbers from 1 to {MAX_ROWS}, such as 1,9,16, not {rows!r}")
-    problems = [
-        LinearProblem(*parse_shape(text), each.lower(), dtype_name(dtype), batch_invariant)
-        for each in split_commas(format) or ["nvfp4"]
-        for text in split_commas(shape) or _QWEN_SHAPES
-    ]
+    formats, options = [each.lower() for each in split_commas(format) or ["nvfp4"]], {"host": host}
+    if op == "attention":
+        pending = _attention(split_commas(case), dtype_name(dtype), host)
+    elif op == "moe":
+        options["interleaved"] = interleaved
+        pending = _moe(split_commas(case), formats, dtype_name(dtype), batch_invariant, counts, options)
+    else:
+        options["interleaved"] = interleaved
+        pending = _linear(split_commas(shape), formats, dtype_name(dtype), batch_invariant, counts, options)
     if plot and not importlib.util.find_spec("matplotlib"):
         raise KernelError("--plot needs matplotlib: pip install matplotlib")
-    from nvrtc_kernels.bench.linear import gpu_name, measure  # imports torch, which most verbs do without
+    from nvrtc_kernels.bench.linear import gpu_name
 
-    gpu = gpu_name()
-    cells = [cell for problem in problems for cell in measure(problem, counts, interleaved=interleaved, host=host)]
+    gpu, results = gpu_name(), list(pending)
     if as_json:
-        print_json({"gpu": gpu, "cells": [asdict(cell) for cell in cells]})
+        print_json({"gpu": gpu, "cells": [asdict(cell) for _, cell in results]})
     else:
-        _print_times(f"{gpu}, {dtype}: microseconds per call", cells, [cell.us for cell in cells])
-        if interleaved:
-            _print_times(
-                "\nWith a torch kernel after each call, included", cells, [cell.interleaved_us for cell in cells]
-            )
-        if host:
-            _print_times("\nHost time of an eager call", cells, [cell.host_us for cell in cells])
+        for field, title in {"us": f"{gpu}, {dtype}: microseconds per call", **_TITLES}.items():
+            if getattr(results[0][1], field, None):
+                _print_times(title, [label for label, _ in results], [getattr(cell, field) for _, cell in results])
     if plot:
         from nvrtc_kernels.bench.plot import draw
 
-        draw(cells, gpu, plot)
+        draw([cell for _, cell in results], gpu, plot)
 
 
-def _print_times(title: str, cells: "list[Cell]", times: list[dict[str, float]]) -> None:
+def _pick(flag: str, names: Sequence[str], known: Mapping[str, T]) -> list[T]:
+    if unknown := [name for name in names if name.lower() not in known]:
+        raise ValueError(f"{flag} takes {', '.join(known)}, not {unknown[0]!r}")
+    return [known[name.lower()] for name in names or known]
+
+
+# Each of these checks its arguments at once and measures lazily. They import torch, which most verbs do without.
+def _linear(
+    shapes: list[str], formats: list[str], dtype: str, invariant: bool, rows: list[int], options: dict[str, bool]
+) -> Iterable[Labelled]:
+    sizes = [parse_shape(text) for text in shapes or _QWEN_SHAPES]
+    problems = [LinearProblem(*size, format, dtype, invariant) for format in formats for size in sizes]
+    from nvrtc_kernels.bench.linear import measure
+
+    cells = (cell for problem in problems for cell in measure(problem, rows, **options))
+    return (({"format": cell.format, "N x K": f"{cell.n} x {cell.k}", "M": cell.rows}, cell) for cell in cells)
+
+
+def _moe(
+    models: list[str], formats: list[str], dtype: str, invariant: bool, rows: list[int], options: dict[str, bool]
+) -> Iterable[Labelled]:
+    from nvrtc_kernels.bench.moe import MODELS, measure
+
+    layers = [
+        (replace(problem, up_format=format, down_format=format, dtype=dtype, batch_invariant=invariant), top_k)
+        for format in formats
+        for problem, top_k in _pick("--case", models, MODELS)
+    ]
+    cells = (cell for problem, top_k in layers for cell in measure(problem, top_k, rows, **options))
+    return (
+        ({"format": c.format, "experts": f"{c.top_k} of {c.experts}, {c.hidden} x {c.width}", "M": c.rows}, c)
+        for c in cells
+    )
+
+
+def _attention(groups: list[str], dtype: str, host: bool) -> Iterable[Labelled]:
+    from nvrtc_kernels.bench.attention import measure
+    from nvrtc_kernels.bench.attention_cases import CASES
+
+    cases = [case for group in _pick("--case", groups, CASES) for case in group]
+    return (({"case": case.name}, measure(case, dtype, host=host)) for case in cases)
+
+
+def _print_times(title: str, labels: list[dict[str, object]], times: list[dict[str, float]]) -> None:
     peers = list(dict.fromkeys(name for us in times for name in us if name != "ours"))
     rows = [
-        [cell.format, f"{cell.n} x {cell.k}", cell.rows, f"{us['ours']:.1f}"]
+        [*label.values(), f"{us['ours']:.1f}"]
         + [f"{us[peer]:.1f} ({us[peer] / us['ours']:.2f}x)" if peer in us else "" for peer in peers]
-        for cell, us in zip(cells, times, strict=True)
+        for label, us in zip(labels, times, strict=True)
     ]
     means = [f"{geometric_mean(us[peer] / us['ours'] for us in times if peer in us):.2f}x" for peer in peers]
     typer.echo(f"{title}. In brackets: our speed relative to theirs.")
-    print_table(["format", "N x K", "M", "ours", *peers], [*rows, ["", "geometric mean", "", "", *means]])
+    print_table([*labels[0], "ours", *peers], [*rows, ["geometric mean", *[""] * len(labels[0]), *means]])

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .ops.attention.api import flash_attn_func as flash_attn_func
     from .ops.attention.api import flash_attn_varlen_func as flash_attn_varlen_func
     from .ops.attention.api import flash_attn_with_kvcache as flash_attn_with_kvcache
+    from .ops.attention.explain import explain_attention as explain_attention
     from .ops.attention.merge import merge_state as merge_state
     from .ops.custom.op import CustomKernel as CustomKernel
     from .ops.custom.problem import TensorArg as TensorArg
@@ -45,6 +46,7 @@ _HOMES = {
     "flash_attn_func": ".ops.attention.api",
     "flash_attn_varlen_func": ".ops.attention.api",
     "flash_attn_with_kvcache": ".ops.attention.api",
+    "explain_attention": ".ops.attention.explain",
     "merge_state": ".ops.attention.merge",
     "CustomKernel": ".ops.custom.op",
     "TensorArg": ".ops.custom.problem",

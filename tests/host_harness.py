@@ -104,12 +104,12 @@ def run(kernel, grid, arguments, spans):
         ctypes.memmove(start, (folder / str(index)).read_bytes(), end - start)
 
 
-def encode_map(device, address, sizes, strides, box, origin=0):
+def encode_map(device, address, sizes, strides, box):
     """Refuses what the driver refuses."""
     assert address % 16 == 0 and all(stride % 8 == 0 and 0 <= stride < 2**39 for stride in strides)
     assert box[0] == 64 and all(1 <= size <= 256 for size in box) and all(1 <= size <= 2**32 for size in sizes)
     ones = (1,) * (5 - len(sizes))
-    return struct.pack("Pq5q5q5i12x", address, origin, *sizes, *ones, 1, *strides, *ones, *box, *ones)
+    return struct.pack("P5q5q5i20x", address, *sizes, *ones, 1, *strides, *ones, *box, *ones)
 
 
 def span_bytes(tensor):

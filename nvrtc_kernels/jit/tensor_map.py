@@ -19,20 +19,17 @@ def matrix_map(device: int, address: int, rows: int, columns: int, row_stride: i
 
 
 @lru_cache(maxsize=4096)
-def tensor_map(device: int, address: int, sizes: Extents, strides: Extents, box: Extents, origin: int = 0) -> bytes:
-    """For 16-bit values, in swizzled boxes. `strides` leave out the innermost, which is 1.
-
-    They count values, and so does `origin`: how far from `address` the map's first element would lie.
-    """
-    return encode(device, address, sizes, strides, box, origin)
+def tensor_map(device: int, address: int, sizes: Extents, strides: Extents, box: Extents) -> bytes:
+    """For 16-bit values, in swizzled boxes. `strides` count values and leave out the innermost, which is 1."""
+    return encode(device, address, sizes, strides, box)
 
 
-def encode(device: int, address: int, sizes: Extents, strides: Extents, box: Extents, origin: int = 0) -> bytes:
+def encode(device: int, address: int, sizes: Extents, strides: Extents, box: Extents) -> bytes:
     with driver.current(device):
         encoded = cu.cuTensorMapEncodeTiled(
             cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             len(sizes),
-            address + 2 * origin,
+            address,
             [cu.cuuint64_t(size) for size in sizes],
             [cu.cuuint64_t(2 * stride) for stride in strides],
             [cu.cuuint32_t(size) for size in box],

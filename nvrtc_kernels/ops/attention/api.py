@@ -11,10 +11,8 @@ from .op import attend
 
 Window = Sequence[int | None] | None
 # Arguments of FlashAttention and SGLang that no kernel here implements. Each is accepted while it is off.
-_ABSENT = frozenset(
-    ("only_qv", "score_mod", "mask_mod", "aux_tensors", "sfq", "sfk", "sfv", "rel_bias", "rel_bias_prep_cache")
-    + ("rel_bias_presheared", "alibi_slopes", "dropout_p", "gather_kv_indices", "block_sparse_tensors")
-)
+_ABSENT = {"only_qv", "score_mod", "mask_mod", "aux_tensors", "sfq", "sfk", "sfv", "alibi_slopes", "dropout_p"}
+_ABSENT |= {"rel_bias", "rel_bias_prep_cache", "rel_bias_presheared", "gather_kv_indices", "block_sparse_tensors"}
 
 
 def _refuse(name: str, value: object) -> None:

@@ -19,10 +19,11 @@ _MERGE_THREADS = 256
 class Plan:
     decode: tuple[Mma, ...]  # by rising rows; they split the keys
     prefill: Tiling  # takes each tile whole
+    unmasked_prefill: Tiling
     split_prefill: Tiling  # for a few tiles with many keys
 
     def tilings(self) -> list[Tiling]:
-        return list(dict.fromkeys([*self.decode, self.prefill, self.split_prefill]))
+        return list(dict.fromkeys([*self.decode, self.prefill, self.unmasked_prefill, self.split_prefill]))
 
 
 def _require_dtype(dtype: str, target: Target) -> None:
@@ -34,24 +35,33 @@ def _require_dtype(dtype: str, target: Target) -> None:
 def plan(problem: AttentionProblem, target: Target) -> Plan:
     _require_dtype(problem.dtype, target)
     if is_hopper(target) and not problem.absorbed and problem.value_dim <= 256:
-        prefill: Tiling = _wgmma(problem, target)
+        prefill: Tiling = _wgmma(problem, target, 128)
+        # Longer blocks spend less between MMAs, but waste more at a mask's edge, and fit no page.
+        unmasked: Tiling = _wgmma(problem, target, 128 if problem.page_size or problem.fp8_kv else 176)
     else:
-        prefill = _mma_prefill(problem, target)
+        prefill = unmasked = _mma_prefill(problem, target)
     decode = tuple(_decode(problem, target, rows) for rows in (16, 32) if rows == 16 or rows < prefill.rows)
-    return Plan(decode, prefill, replace(prefill, split=True))
+    return Plan(decode, prefill, unmasked, replace(prefill, split=True))
 
 
 def choose_tiling(
-    problem: AttentionProblem, target: Target, batch: int, queries: int, longest: int, keys: int, may_split: bool
+    problem: AttentionProblem,
+    target: Target,
+    batch: int,
+    queries: int,
+    longest: int,
+    keys: int,
+    may_split: bool,
+    masked: bool = True,
 ) -> Tiling:
     """For `queries` tokens in all, the `longest` sequence's count of them, and a guess at a sequence's keys."""
     kernels = plan(problem, target)
+    prefill = kernels.prefill if masked else kernels.unmasked_prefill
     if not may_split:
-        return kernels.prefill
+        return prefill
     for tiling in kernels.decode:
         if longest * problem.group <= tiling.rows:
             return tiling
-    prefill = kernels.prefill
     tiles = problem.kv_heads * max(batch, ceil_div(queries * problem.group, prefill.rows))
     few_tiles = tiles < 2 * target.sms * prefill.resident
     return kernels.split_prefill if few_tiles and keys >= max(8 * longest, 1024) else prefill
@@ -73,16 +83,15 @@ def _slices(problem: AttentionProblem, most_columns: int) -> int:
 def _decode(problem: AttentionProblem, target: Target, rows: int) -> Mma:
     slices = _slices(problem, 128)
     key_warps = max(1, 4 // slices // (rows // 16))
-    row_warps, row_tiles = (1, rows // 16) if slices == 4 else (rows // 16, 1)
-    # A stage of about 32 KB makes its barrier cheap, and leaves room for enough stages to keep memory busy.
-    keys = [16 * key_warps * n for n in (4, 2, 1) if n == 1 or 16 * key_warps * n * problem.key_bytes <= 37_000]
-    depths = ((2, 2), (2, 1)) if target.capability < 80 else ((3, 2), (2, 2), (3, 1), (2, 1))
+    # Memory is fastest with about 64 KB in flight on an SM. Two blocks hide each other's starts and ends, but a
+    # second block's pieces cost more than that with the widest heads.
     options = [
-        Mma(row_warps, row_tiles, key_warps // fewer, slices, count // fewer, stages, resident, hold_q, True)
+        Mma(rows // 16, 1, key_warps // fewer, slices, keys // fewer, 2, resident, hold_q, split=True)
         for hold_q in (True, False)
         for fewer in (1, 2, 4)[: key_warps.bit_length()]
-        for stages, resident in depths
-        for count in keys
+        for resident in ((1,) if slices == 4 else (2, 1))
+        for keys in (64 * key_warps, 32 * key_warps, 16 * key_warps)
+        if keys == 16 * key_warps or keys * problem.key_bytes * resident <= 80_000
     ]
     return _first_fit(options, problem, target)
 
@@ -90,19 +99,21 @@ def _decode(problem: AttentionProblem, target: Target, rows: int) -> Mma:
 def _mma_prefill(problem: AttentionProblem, target: Target) -> Mma:
     slices = _slices(problem, 256 if target.capability >= 80 else 128)
     # Two tiles of rows per warp halve the reads of shared memory, which limit the MMAs.
-    shapes = [(4, 2, 2), (8, 1, 1), (4, 1, 1)] if slices == 1 else [(8 // slices, 2, 1), (8 // slices, 1, 1), (1, 1, 1)]
+    shapes = [(4, 2, 2), (8, 1, 1), (4, 1, 1)]
+    if slices > 1:
+        shapes = [(8 // slices, 2, 1), (8 // slices, 1, 1), (1, 1, 1)]
     options = [
-        Mma(row_warps, row_tiles, 1, slices, keys, 2, resident, hold_q)
+        Mma(row_warps, row_tiles, 1, slices, keys, 2, resident, hold_q, guess=problem.value_dim <= 64)
         for row_warps, row_tiles, resident in shapes
-        for keys in ((64, 32) if row_warps * slices > 4 or row_tiles > 1 else (32, 16))
+        for keys in ((64, 48, 32) if row_warps * slices > 4 or row_tiles > 1 else (32, 16))
         for hold_q in (True, False)
     ]
     return _first_fit(options, problem, target)
 
 
-def _wgmma(problem: AttentionProblem, target: Target) -> Wgmma:
+def _wgmma(problem: AttentionProblem, target: Target, most_keys: int) -> Wgmma:
     groups = 3 if problem.value_dim <= 64 and problem.head_dim <= 64 else 2
-    options = (Wgmma(groups, keys, 2, hold_q) for keys in (128, 112, 96, 80, 64) for hold_q in (True, False))
+    options = (Wgmma(groups, keys) for keys in (most_keys, 128, 112, 96, 80, 64))
     return next(tiling for tiling in options if tiling.fits(problem, target))
 
 

@@ -6,24 +6,25 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ...errors import UnsupportedError
 from ...jit import driver
 from ...jit.launch import Kernel
 from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...jit.target import Target
-from ...jit.tensor_map import tensor_map
+from ...jit.tensor_map import Extents, tensor_map
 from ...quant.formats import ceil_div
 from ..arguments import has_aligned_rows, has_aligned_strides, span_bytes
 from .call import Inputs, Options, result_dtype, result_shapes
 from .checks import FP8, Sizes, describe, is_uniform
-from .plan import choose_tiling, plan
+from .plan import choose_tiling
 from .problem import MAX_LENGTH, AttentionProblem
 from .tilings import SETTINGS, Tiling, Variant
 
 _REMEMBERED_CALLS = 4096
 _UNBOUNDED = 2 * MAX_LENGTH
 # Heads take turns in sections whose K and V have about this many bytes, so that they stay in L2.
-SECTION_BYTES = 32 << 20
+SECTION_BYTES = 24 << 20
 _calls: dict[object, "Call"] = {}
 
 
@@ -38,12 +39,6 @@ def _load(problem: AttentionProblem, tiling: Tiling, device: int) -> tuple[Varia
     variant, request = tiling.variant(problem, target), Request("attention", problem, target)
     combine = Kernel(variant.combine, device, request) if variant.combine else None
     return variant, Kernel(variant.program, device, request), combine
-
-
-def load_all(problem: AttentionProblem, device: int) -> None:
-    """Loads every kernel that a call for this layer can need."""
-    for tiling in plan(problem, _target(device)).tilings():
-        _load(problem, tiling, device)
 
 
 def run(inputs: Inputs, options: Options, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -73,6 +68,9 @@ class Call:
         self.is_usable = all(_is_usable(index, tensor, self.dtype) for index, tensor in enumerate(inputs))
         if self.is_empty or not self.is_usable:
             return
+        for name, kv in (("k", inputs.k), ("v", inputs.v)):
+            if (step := max(_strides(kv)[0 if problem.page_size else -3 : -2]) * kv.element_size()) >= 2**31:
+                raise UnsupportedError(f"{name}'s pages or tokens lie {step} bytes apart; the limit is 2 GiB")
         self.out_is_usable = out is None or has_aligned_strides(out)
         self.spans = [0 if tensor is None else span_bytes(tensor) for tensor in (*inputs[:4], out)]
         target = _target(self.device)
@@ -101,7 +99,7 @@ class Call:
             # Tiles that are sorted by cost can be dealt out in advance. Others are taken from a counter.
             all_keys = sizes.batch * problem.kv_heads * sizes.most_keys
             is_ragged = sizes.batch > 1 and any(tensor is not None for tensor in inputs[4:8])
-            self.needs_counter = tiles > self.blocks and (is_ragged or 2 * all_keys > 3 * section_keys)
+            self.needs_counter = tiles > self.blocks and (is_ragged or all_keys > 2 * section_keys)
             if not self.needs_counter:
                 return _UNBOUNDED
         return section_keys
@@ -160,7 +158,8 @@ def _choose(problem: AttentionProblem, target: Target, inputs: Inputs, options: 
     # A schedule that splits counts its steps in 32 bits.
     steps = problem.kv_heads * _most_tiles(problem.group, 16, inputs, sizes) * (sizes.most_keys // 16 + 4)
     may_split = options.num_splits != 1 and steps < 2**31
-    return choose_tiling(problem, target, sizes.batch, sizes.queries, longest, keys, may_split)
+    masked = options.left >= 0 or options.right >= 0 or options.attention_chunk > 0
+    return choose_tiling(problem, target, sizes.batch, sizes.queries, longest, keys, may_split, masked)
 
 
 def _most_tiles(pack: int, rows: int, inputs: Inputs, sizes: Sizes) -> int:
@@ -190,6 +189,13 @@ def _usable_copies(inputs: Inputs, dtype: torch.dtype) -> Inputs:
     return Inputs._make(usable(index, tensor) for index, tensor in enumerate(inputs))
 
 
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    """A dimension of one element can have any stride, but the copy engine wants an aligned one."""
+    return tuple(
+        s if size > 1 and tensor.numel() else 16 for size, s in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
 def _byte_strides(strides: tuple[int, ...], element_bytes: int) -> list[int]:
     """Between sequences or pages, tokens, and heads."""
     return [stride * element_bytes for stride in (0, *strides)[-4:-1]]
@@ -202,7 +208,7 @@ def _settings(
     dense = (tokens * heads * width, heads * width, width, 1)[-len(out_shape) :]
     strides: list[int] = []
     for tensor in inputs[:4]:
-        strides += [0, 0, 0] if tensor is None else _byte_strides(tensor.stride(), tensor.element_size())
+        strides += [0, 0, 0] if tensor is None else _byte_strides(_strides(tensor), tensor.element_size())
     strides += _byte_strides(dense if out is None else out.stride(), 2)
     strides += [4 * heads * tokens * (len(out_shape) == 4), 4, 4 * tokens]
     for descale in inputs[9:12]:
@@ -214,9 +220,6 @@ def _settings(
     return struct.pack(SETTINGS, *strides, *numbers, section_keys, float_sinks, sizes.scale, options.softcap)
 
 
-def _map_shape(cache: Tensor, box_keys: int) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], int]:
-    """Tokens are two dimensions, one of them a box long, so that a load can end at any key. See KeyLoader."""
-    sizes, strides = (1, *cache.shape)[-4:], (0, *cache.stride())[-4:]
-    outer, token, head = (s if n > 1 and cache.numel() else 8 for n, s in zip(sizes[:3], strides[:3], strict=True))
-    extents = sizes[3], box_keys, 2 * MAX_LENGTH, sizes[2], max(sizes[0], 1)
-    return extents, (token, token, head, outer), (64, box_keys, 1, 1, 1), -box_keys * token
+def _map_shape(cache: Tensor, box_keys: int) -> tuple[Extents, Extents, Extents]:
+    """KeyLoader in templates/attention/wgmma_producer.cu.j2 says how the kernel uses these dimensions."""
+    return (cache.shape[-1], box_keys, 2**30, 2**30), (_strides(cache)[-3], 8, 2**33), (64, box_keys, 1, 1)

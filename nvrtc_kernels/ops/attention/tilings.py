@@ -14,7 +14,6 @@ from .problem import AttentionProblem
 SETTINGS = "25q8i2f"
 _OPERANDS = "16P240s"
 _WORK_BYTES = 48
-_COMBINE_THREADS = 256
 
 
 def _round_up(size: int, step: int) -> int:
@@ -55,6 +54,7 @@ class Mma:
     split: bool = False
     soft_exp: int = 0  # one tile of keys in this many takes exp2 from a polynomial
     most_lanes: int = 8
+    guess: bool = False
 
     @property
     def rows(self) -> int:
@@ -71,7 +71,9 @@ class Mma:
         return k, v, k + v * problem.absorbed
 
     def _stage_bytes(self, problem: AttentionProblem) -> int:
-        return self.keys * sum(self.slices * width * problem.element_bytes + 16 for width in self._widths(problem)[:2])
+        return self.keys * sum(
+            _round_up(self.slices * width * problem.element_bytes, 128) for width in self._widths(problem)[:2]
+        )
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
         _, v, q = self._widths(problem)
@@ -84,7 +86,7 @@ class Mma:
         _, v, q = self._widths(problem)
         registers = 44 + self.row_tiles * (8 + v // 2 + self.keys // self.key_warps // 2 + self.hold_q * q // 4)
         if target.capability < 80:
-            registers += 6 * ceil_div(self._stage_bytes(problem), 512 * self.warps)
+            registers += 24 + 7 * ceil_div(self._stage_bytes(problem), 512 * self.warps)
         if registers > register_budget(self.resident * self.warps):  # an estimate
             return False
         return self.shared_bytes(problem) <= shared_budget(target, self.resident)
@@ -95,7 +97,15 @@ class Mma:
         if is_hopper(target):
             # An overlapped launch fills whichever SMs free up first, so leave no room for an extra block.
             shared = max(shared, shared_budget(target, self.resident + 1) + 256)
-        return _variant("mma", self, problem, target, {"k_width": k, "v_width": v}, 32 * self.warps, shared)
+        return _variant(
+            "mma",
+            self,
+            problem,
+            target,
+            {"k_width": k, "v_width": v, "read_once": self.split and self.rows <= 32 and problem.group <= self.rows},
+            32 * self.warps,
+            shared,
+        )
 
 
 @dataclass(frozen=True)
@@ -104,13 +114,13 @@ class Wgmma:
 
     groups: int  # consumer warpgroups, of 64 rows each
     keys: int
-    stages: int
-    hold_q: bool
+    stages: int = 2
     split: bool = False
     soft_exp: int = 0
     most_lanes: int = 8
     resident: int = 1
-    late: bool = True
+    early: int = 0
+    shuffles: bool = True
     producer: int = 0
 
     @property
@@ -136,13 +146,14 @@ class Wgmma:
 
     def fits(self, problem: AttentionProblem, target: Target) -> bool:
         registers = 28 + _round_up(problem.value_dim, 32) // 2 + 3 * self.keys // 4  # an estimate
-        if registers + self.hold_q * _round_up(problem.head_dim, 16) // 4 > self._registers(problem)[1]:
+        if registers > self._registers(problem)[1]:
             return False
         return self.shared_bytes(problem) <= target.shared_bytes
 
     def variant(self, problem: AttentionProblem, target: Target) -> Variant:
         producer, consumer = self._registers(problem)
         params = {"box_keys": self.box_keys(problem), "producer_registers": producer, "consumer_registers": consumer}
+        params["early"] = self.early or min(2, self.keys // 32)
         params["v_width"] = _round_up(problem.value_dim, 32)
         return _variant("wgmma", self, problem, target, params, 128 * (self.groups + 1), self.shared_bytes(problem))
 
@@ -175,6 +186,10 @@ def _variant(
         return Program(f"attention_{name}", label, template, values, target, arguments, threads, shared_bytes, hopper)
 
     main = program(kernel, 2 * bool(box_keys), threads, shared_bytes)
-    combine = program("combine", 0, _COMBINE_THREADS, 0) if tiling.split else None
+    # Few threads let the second kernel wait on the SMs beside the first.
+    combiners = min(
+        max(_round_up((min(2 * pack, 16) if tiling.rows == 16 else tiling.rows) * problem.value_dim // 16, 32), 64), 512
+    )
+    combine = program("combine", 0, combiners, 0) if tiling.split else None
     persistent = tiling.split or kernel == "wgmma"
     return Variant(main, combine, tiling.rows, packs, tiling.keys, tiling.resident, lanes, persistent, box_keys)

@@ -1,0 +1,38 @@
+"""Runs the attention kernels under compute-sanitizer's tools. Needs a GPU and the CUDA toolkit."""
+
+import sys
+
+import sanitize
+
+PREFILL, DECODE, LONG = ([330, 0, 1, 70], [330, 9, 0, 400]), ([1, 1, 1], [700, 0, 33]), ([20], [1100])
+LAYERS = [
+    ({"dims": (192, 128), "layout": "packed", "options": {"causal": True, "sm_margin": 129}}, [PREFILL]),
+    ({"dims": (128, 128), "layout": 16}, [PREFILL, DECODE, LONG]),
+    ({"dims": (64, 64), "layout": 1, "options": {"window_size": (200, 0), "ver": 3}}, [PREFILL, DECODE]),
+    ({"dims": (128, 128), "layout": "cache", "fp8": True}, [PREFILL, DECODE]),
+    ({"dims": (64, 512), "layout": 1, "absorbed": True}, [DECODE]),
+]
+
+
+def exercise():
+    import torch
+    from attention_oracle import Case
+
+    import nvrtc_kernels as nk
+
+    def to_gpu(value):
+        return value.cuda() if isinstance(value, torch.Tensor) else value
+
+    for features, batches in LAYERS:
+        for lengths in batches:
+            case = Case(*lengths, heads=(8, 2), dtype=torch.float16, sinks=torch.float16, **features)
+            function, tensors, given = case.arguments()
+            given = {name: to_gpu(value) for name, value in given.items()}
+            out, lse = function(*map(to_gpu, tensors), **given, return_softmax_lse=True)
+            case.check(out.cpu(), lse.cpu())
+    assert torch.equal(nk.merge_state(out, lse.T, out, lse.T)[0].cpu(), out.cpu())
+
+
+if __name__ == "__main__":
+    sanitize.__file__ = __file__  # the script that sanitize.main runs under each tool
+    exercise() if sys.argv[1:] == ["exercise"] else sanitize.main()
