@@ -167,11 +167,12 @@ def test_leading_dimensions_and_outputs_over_inputs(dtype, device):
 
 
 @pytest.mark.parametrize(
-    ("experts", "top_k", "hidden", "width", "format", "activation"),
+    ("experts", "top_k", "hidden", "width", "format", "activation", "device"),
     [
-        (8, 2, 352, 672, "fp8_block", "swiglu"),
-        pytest.param(512, 22, 1024, 672, "nvfp4", "relu2", marks=gpu),
-        pytest.param(128, 8, 2048, 768, "nvfp4", "swiglu", marks=gpu),
+        (8, 2, 352, 672, "fp8_block", "swiglu", "cpu"),
+        pytest.param(8, 2, 352, 672, "fp8_block", "swiglu", "cuda", marks=gpu),
+        pytest.param(512, 22, 1024, 672, "nvfp4", "relu2", "cuda", marks=gpu),
+        pytest.param(128, 8, 2048, 768, "nvfp4", "swiglu", "cuda", marks=gpu),
     ],
 )
 def test_batch_invariant_tokens_have_the_bits_of_one_at_a_time(
