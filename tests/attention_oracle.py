@@ -11,6 +11,11 @@ FP8 = torch.float8_e4m3fn
 NAN = float("nan")
 
 
+def product(a, b):
+    """16-bit products sum in fp32, as on a GPU. A CPU's own are very slow."""
+    return a @ b if a.dtype == torch.float64 else (a.float() @ b.float()).to(a.dtype)
+
+
 @dataclass
 class Case:
     """Everything that the call must not read is NaN, and so is its output before the call."""
@@ -106,21 +111,26 @@ class Case:
     def sequence(self, b, dtype):
         """Output, LSE, and the root of the sum of the output's squared terms, all computed in `dtype`."""
         (heads, kv_heads), q = self.heads, self.q[b].to(dtype).transpose(0, 1)
-        kv = self.kv[b].to(dtype).repeat_interleave(heads // kv_heads, 1).transpose(0, 1)
+        kv = self.kv[b].to(dtype).transpose(0, 1)
+        kv = kv.repeat_interleave(heads // kv_heads, 0) if kv_heads > 1 else kv[0]
         scale, v = self.options.get("softmax_scale", q.shape[-1] ** -0.5), kv[..., self.dims[0] :]
         if self.fp8:
             dq, dk, dv = (
                 self.extra[f"{x}_descale"][b].repeat_interleave(heads // kv_heads).view(-1, 1, 1) for x in "qkv"
             )
             scale, v = scale * dq.double() * dk, (v * dv.double()).to(dtype)
-        scores = (q * scale).to(dtype) @ kv[..., : q.shape[-1]].mT
+        scores = product((q * scale).to(dtype), kv[..., : q.shape[-1]].mT)
         if cap := self.options.get("softcap"):
             scores = cap * (scores / cap).tanh()
         sinks = self.extra.get("sinks", torch.full((heads,), -torch.inf, device=self.device))
         sinks = sinks.to(dtype).view(-1, 1, 1).expand(-1, q.shape[1], 1)
         scores = torch.cat([scores.masked_fill(self.hidden(b), -torch.inf), sinks], -1)
         weights = scores.softmax(-1).nan_to_num(0)[..., :-1]
-        return (weights @ v).transpose(0, 1), scores.logsumexp(-1), (weights**2 @ v**2).sqrt().transpose(0, 1)
+        return (
+            product(weights, v).transpose(0, 1),
+            scores.logsumexp(-1),
+            product(weights**2, v**2).sqrt().transpose(0, 1),
+        )
 
     def expected(self, dtype=torch.float64):
         outs, lses, sizes = zip(*(self.sequence(b, dtype) for b in range(len(self.q))), strict=True)

@@ -21,6 +21,7 @@ from nvrtc_kernels.jit import driver, tensor_map
 from nvrtc_kernels.jit.launch import Kernel
 from nvrtc_kernels.jit.render import render
 from nvrtc_kernels.jit.target import SHARED_BYTES, Target
+from nvrtc_kernels.ops.arguments import span_bytes
 
 HOST = Path(__file__).parent / "host"
 FLAGS = [
@@ -110,12 +111,6 @@ def encode_map(device, address, sizes, strides, box):
     assert box[0] == 64 and all(1 <= size <= 256 for size in box) and all(1 <= size <= 2**32 for size in sizes)
     ones = (1,) * (5 - len(sizes))
     return struct.pack("P5q5q5i20x", address, *sizes, *ones, 1, *strides, *ones, *box, *ones)
-
-
-def span_bytes(tensor):
-    """From a tensor's first element to its last."""
-    steps = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (1 + steps) * tensor.element_size()
 
 
 def merged(spans):

@@ -22,15 +22,15 @@ def exercise():
             assert_rounded(nk.linear(x.cuda(), w, bias.cuda(), batch_invariant=invariant).cpu(), stored.linear(x, bias))
 
 
-def main():
+def main(script):
     # Without torch's caching allocator each tensor is its own allocation, whose bounds the tools know.
     env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     # cuda-python asks the driver for functions newer than it, which would count as API errors.
-    command = ["--report-api-errors=no", "--error-exitcode=1", "--print-limit=5", sys.executable, __file__, "exercise"]
+    command = ["--report-api-errors=no", "--error-exitcode=1", "--print-limit=5", sys.executable, script, "exercise"]
     runs = {tool: subprocess.Popen(["compute-sanitizer", f"--tool={tool}", *command], env=env) for tool in TOOLS}
     failed = [tool for tool, run in runs.items() if run.wait()]
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":
-    exercise() if sys.argv[1:] == ["exercise"] else main()
+    exercise() if sys.argv[1:] == ["exercise"] else main(__file__)

@@ -25,5 +25,4 @@ def exercise():
 
 
 if __name__ == "__main__":
-    sanitize.__file__ = __file__  # the script that sanitize.main runs under each tool
-    exercise() if sys.argv[1:] == ["exercise"] else sanitize.main()
+    exercise() if sys.argv[1:] == ["exercise"] else sanitize.main(__file__)

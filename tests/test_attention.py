@@ -124,7 +124,7 @@ def test_fp8_queries_with_expanded_descales(device, dtype):
 
 @pytest.mark.parametrize(("heads", "layout", "fp8"), [(16, 1, False), (128, 64, False), (20, 16, True)])
 def test_absorbed(heads, layout, fp8, device, dtype):
-    for lengths, num_splits in product((DECODE, ([2, 1], [500, 70]), ([33, 9], [300, 9])), (0, 1)):
+    for lengths, num_splits in product((([1] * 4, [700, 1, 0, 129]), ([2, 1], [500, 70]), ([33, 9], [300, 9])), (0, 1)):
         options = {"causal": True, "num_splits": num_splits}
         Case(*lengths, (heads, 1), (64, 512), layout, dtype, device, options, fp8=fp8, absorbed=True).verify()
 

@@ -21,7 +21,7 @@ def check_tensor(
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
     if tensor.device != device:
-        raise ValueError(f"{name} is on device {tensor.device}, but the first argument is on {device}")
+        raise ValueError(f"{name} is on device {tensor.device}, but the other tensors are on {device}")
 
 
 def require_distinct_elements(name: str, tensor: Tensor) -> None:

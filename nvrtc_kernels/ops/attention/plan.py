@@ -1,6 +1,5 @@
 """Problem and target -> the layer's kernels. Pure, so prewarm and serving cannot disagree."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -67,10 +66,11 @@ def choose_tiling(
     return kernels.split_prefill if few_tiles and keys >= max(8 * longest, 1024) else prefill
 
 
-def _first_fit(options: Iterable[Mma], problem: AttentionProblem, target: Target) -> Mma:
-    for tiling in options:
-        if tiling.fits(problem, target):
-            return tiling
+def _first_fit(options: list[Mma], problem: AttentionProblem, target: Target) -> Mma:
+    """If every option is short of registers, the last that has room in shared memory, which is the smallest."""
+    possible = [tiling for tiling in options if tiling.has_room(problem, target)]
+    if possible:
+        return next((tiling for tiling in possible if tiling.has_registers(problem, target)), possible[-1])
     dims = f"{problem.head_dim}/{problem.value_dim}"
     raise UnsupportedError(f"attention with head dims {dims} does not fit the shared memory of {target.arch}")
 
@@ -82,6 +82,8 @@ def _slices(problem: AttentionProblem, most_columns: int) -> int:
 
 def _decode(problem: AttentionProblem, target: Target, rows: int) -> Mma:
     slices = _slices(problem, 128)
+    if target.capability < 80:  # a warp's share of a stage passes through its registers
+        slices = max(slices, 4 if problem.key_bytes > 640 else 2 if problem.key_bytes > 320 else 1)
     key_warps = max(1, 4 // slices // (rows // 16))
     # Memory is fastest with about 64 KB in flight on an SM. Two blocks hide each other's starts and ends, but a
     # second block's pieces cost more than that with the widest heads.
@@ -105,7 +107,7 @@ def _mma_prefill(problem: AttentionProblem, target: Target) -> Mma:
     options = [
         Mma(row_warps, row_tiles, 1, slices, keys, 2, resident, hold_q, guess=problem.value_dim <= 64)
         for row_warps, row_tiles, resident in shapes
-        for keys in ((64, 48, 32) if row_warps * slices > 4 or row_tiles > 1 else (32, 16))
+        for keys in ((64, 48, 32) if row_tiles > 1 else (64, 48, 32, 16))
         for hold_q in (True, False)
     ]
     return _first_fit(options, problem, target)

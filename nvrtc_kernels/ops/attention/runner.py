@@ -68,9 +68,7 @@ class Call:
         self.is_usable = all(_is_usable(index, tensor, self.dtype) for index, tensor in enumerate(inputs))
         if self.is_empty or not self.is_usable:
             return
-        for name, kv in (("k", inputs.k), ("v", inputs.v)):
-            if (step := max(_strides(kv)[0 if problem.page_size else -3 : -2]) * kv.element_size()) >= 2**31:
-                raise UnsupportedError(f"{name}'s pages or tokens lie {step} bytes apart; the limit is 2 GiB")
+        _check_reach(inputs)
         self.out_is_usable = out is None or has_aligned_strides(out)
         self.spans = [0 if tensor is None else span_bytes(tensor) for tensor in (*inputs[:4], out)]
         target = _target(self.device)
@@ -148,6 +146,16 @@ class Call:
             if addresses[index] < end and start < addresses[index] + self.spans[index]:
                 return False
         return self.out_is_usable and start % 16 == 0
+
+
+def _check_reach(inputs: Inputs) -> None:
+    """The kernels' inner loops use 32 bits for these."""
+    table = inputs.page_table
+    for name, kv in (("k", inputs.k), ("v", inputs.v)):
+        if (step := max(_strides(kv)[-3 if table is None else 0 : -2]) * kv.element_size()) >= 2**31:
+            raise UnsupportedError(f"{name}'s pages or tokens lie {step} bytes apart; the limit is 2 GiB")
+    if table is not None and span_bytes(table) > 2**34:
+        raise UnsupportedError(f"page_table spans {span_bytes(table)} bytes; the limit is 16 GiB")
 
 
 def _choose(problem: AttentionProblem, target: Target, inputs: Inputs, options: Options, sizes: Sizes) -> Tiling:

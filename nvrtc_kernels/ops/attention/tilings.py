@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ...jit.program import Program
 from ...jit.target import Target
@@ -14,6 +14,7 @@ from .problem import AttentionProblem
 SETTINGS = "25q8i2f"
 _OPERANDS = "16P240s"
 _WORK_BYTES = 48
+_MOST_LANES = 8
 
 
 def _round_up(size: int, step: int) -> int:
@@ -53,8 +54,7 @@ class Mma:
     hold_q: bool  # in registers, rather than in shared memory
     split: bool = False
     soft_exp: int = 0  # one tile of keys in this many takes exp2 from a polynomial
-    most_lanes: int = 8
-    guess: bool = False
+    guess: bool = False  # weigh a block before knowing its maxima, which holds more registers
 
     @property
     def rows(self) -> int:
@@ -82,13 +82,15 @@ class Mma:
         queries = 0 if self.hold_q else 32 * self.warps * self.row_tiles * q
         return max(self.stages * self._stage_bytes(problem), handover) + scores + queries
 
-    def fits(self, problem: AttentionProblem, target: Target) -> bool:
+    def has_registers(self, problem: AttentionProblem, target: Target) -> bool:
+        """An estimate."""
         _, v, q = self._widths(problem)
         registers = 44 + self.row_tiles * (8 + v // 2 + self.keys // self.key_warps // 2 + self.hold_q * q // 4)
         if target.capability < 80:
             registers += 24 + 7 * ceil_div(self._stage_bytes(problem), 512 * self.warps)
-        if registers > register_budget(self.resident * self.warps):  # an estimate
-            return False
+        return registers <= register_budget(self.resident * self.warps)
+
+    def has_room(self, problem: AttentionProblem, target: Target) -> bool:
         return self.shared_bytes(problem) <= shared_budget(target, self.resident)
 
     def variant(self, problem: AttentionProblem, target: Target) -> Variant:
@@ -117,11 +119,7 @@ class Wgmma:
     stages: int = 2
     split: bool = False
     soft_exp: int = 0
-    most_lanes: int = 8
-    resident: int = 1
-    early: int = 0
-    shuffles: bool = True
-    producer: int = 0
+    resident: ClassVar[int] = 1
 
     @property
     def rows(self) -> int:
@@ -136,24 +134,25 @@ class Wgmma:
         k, v = (128 * ceil_div(width, 64) for width in (problem.head_dim, problem.value_dim))
         return self.rows * k + self.stages * self.keys * (k + v) + 512
 
+    def _needed_registers(self, problem: AttentionProblem) -> int:
+        """Of a consumer thread: an estimate."""
+        return 28 + _round_up(problem.value_dim, 32) // 2 + 3 * self.keys // 4
+
     def _registers(self, problem: AttentionProblem) -> tuple[int, int]:
         """Of a producer thread and of a consumer thread."""
-        if self.producer:
-            return self.producer, min(240, (512 - self.producer - 8 * (self.groups == 2)) // self.groups // 8 * 8)
         if self.groups == 3:
             return 32, 160
-        return (40, 232) if self.box_keys(problem) else (56, 224)
+        return (40, 232) if self._needed_registers(problem) > 208 and self.box_keys(problem) else (56, 224)
 
     def fits(self, problem: AttentionProblem, target: Target) -> bool:
-        registers = 28 + _round_up(problem.value_dim, 32) // 2 + 3 * self.keys // 4  # an estimate
-        if registers > self._registers(problem)[1]:
+        if self._needed_registers(problem) > self._registers(problem)[1]:
             return False
         return self.shared_bytes(problem) <= target.shared_bytes
 
     def variant(self, problem: AttentionProblem, target: Target) -> Variant:
         producer, consumer = self._registers(problem)
         params = {"box_keys": self.box_keys(problem), "producer_registers": producer, "consumer_registers": consumer}
-        params["early"] = self.early or min(2, self.keys // 32)
+        params["early"] = min(self.keys // 32, 2 if problem.ver == 4 else 4)
         params["v_width"] = _round_up(problem.value_dim, 32)
         return _variant("wgmma", self, problem, target, params, 128 * (self.groups + 1), self.shared_bytes(problem))
 
@@ -172,7 +171,7 @@ def _variant(
 ) -> Variant:
     pack = tiling.rows if tiling.split and problem.group % tiling.rows == 0 else problem.group
     packs, hopper = problem.heads // pack, is_hopper(target)
-    lanes = max(n for n in range(1, tiling.most_lanes + 1) if packs % n == 0) if tiling.split else 1
+    lanes = max(n for n in range(1, _MOST_LANES + 1) if packs % n == 0) if tiling.split else 1
     shape = {"rows": tiling.rows, "pack": pack, "lanes": lanes, "overlap": hopper}
     params = asdict(problem) | asdict(tiling) | shape | extra | {"shared_bytes": shared_bytes}
     label = (

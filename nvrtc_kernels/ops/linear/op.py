@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix, require_packed
+from ..arguments import check_tensor
 from ..moe.op import preload_experts
 from ..tracing import is_eager
-from .checks import check_input, check_like, check_out
+from .checks import check_input, check_out
 from .problem import LinearProblem
 from .reference import linear_reference
 from .runner import Runner
@@ -59,7 +60,7 @@ def _check(x: Tensor, w: PackedWeight, bias: Tensor | None, out: Tensor | None) 
     require_matrix(w)
     check_input(x, w)
     if bias is not None:
-        check_like("bias", bias, (w._n,), (x.dtype, torch.float32), x.device)
+        check_tensor("bias", bias, (w._n,), (x.dtype, torch.float32), x.device)
     if out is not None:
         check_out(out, (*x.shape[:-1], w._n), x)
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_packed
-from ..linear.checks import check_input, check_like, check_out
+from ..arguments import check_tensor
+from ..linear.checks import check_input, check_out
 from ..tracing import is_eager
 from .plan import MAX_TOP_K
 from .problem import MoeProblem, rows_per_output
@@ -85,8 +86,8 @@ def _check_tensors(x: Tensor, w_up: PackedWeight, ids: Tensor, weights: Tensor, 
     shape, device = ids.shape, x.device
     if not shape or not 1 <= shape[-1] <= MAX_TOP_K:
         raise ValueError(f"topk_ids has shape {list(shape)}, but its last dimension must be from 1 to {MAX_TOP_K}")
-    check_like("topk_ids", ids, (*x.shape[:-1], shape[-1]), (torch.int32, torch.int64), device)
-    check_like("topk_weights", weights, shape, (torch.float32, x.dtype), device)
+    check_tensor("topk_ids", ids, (*x.shape[:-1], shape[-1]), (torch.int32, torch.int64), device)
+    check_tensor("topk_weights", weights, shape, (torch.float32, x.dtype), device)
     if out is not None:
         check_out(out, x.shape, x)
 
