@@ -53,7 +53,7 @@ def test_plans_build_well(gpu, layer):
     for program in programs(problem, target) + merge_programs(MergeProblem(problem.value_dim, problem.dtype), target):
         built = Slot(program).obtain()[0].metadata
         used = resources(built)
-        # A few words may spill from the schedule, outside the loop over keys. A spilled array would be far more.
+        # A few words may spill. An array in local memory would be far more.
         assert used["spill_bytes"] <= 256 and not re.search("warning|serialized", built.log), program.params
         if program.name == "attention_wgmma":  # with fewer at launch, growing would wait for ever
             assert used["registers"] == register_budget(program.threads // 32)
