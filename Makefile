@@ -10,7 +10,7 @@ demo: $(VENV)/.ready
 	$(BIN)/nvrtc-kernels demo
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

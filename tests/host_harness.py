@@ -6,11 +6,14 @@ synchronisation, not our reading of the instructions. Inside `host_gpu`, an op's
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import re
+import shutil
 import struct
 import subprocess
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -68,15 +71,27 @@ def host_gpu(arch, folder, *, sms=2, edit=lambda source: source):
             tensor_map.tensor_map.cache_clear()
 
 
+@functools.cache
+def common_parts():
+    """What every kernel's build shares: cuda.h, precompiled, and the scheduler."""
+    folder = tempfile.TemporaryDirectory()
+    shutil.copy(HOST / "cuda.h", folder.name)
+    for step in (["-x", "c++-header", "cuda.h"], ["-c", HOST / "main.cpp"]):
+        subprocess.run(["g++", *FLAGS, *step], cwd=folder.name, check=True)
+    return folder
+
+
 def build(program, folder, edit):
     source = edit(render(program, HOST))
     folder = folder / hashlib.sha256(source.encode()).hexdigest()[:16]
     if not (folder / "kernel").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "kernel.cpp").write_text(f'#include "cuda.h"\n{source}\n#include "main.h"\n')
+        (folder / "kernel.cpp").write_text(f'#include "cuda.h"\n{source}\n#include "entry.h"\n')
         cluster = re.search(r"__cluster_dims__\((\w+)", source)
         names = [f"-DKERNEL={program.name}", f"-DCLUSTER={cluster[1] if cluster else 1}"]
-        subprocess.run(["g++", *FLAGS, f"-I{HOST}", *names, "kernel.cpp", "-o", "kernel"], cwd=folder, check=True)
+        common = common_parts().name
+        inputs = [f"-I{common}", f"-I{HOST}", "kernel.cpp", f"{common}/main.o"]
+        subprocess.run(["g++", *FLAGS, *names, *inputs, "-o", "kernel"], cwd=folder, check=True)
     return folder / "kernel"
 
 

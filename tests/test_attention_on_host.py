@@ -7,6 +7,7 @@ import torch
 from attention_oracle import Case
 from host_harness import KernelFault, host_gpu
 
+import nvrtc_kernels as nk
 from nvrtc_kernels.ops.attention import merge, op, runner
 from nvrtc_kernels.ops.attention.tilings import Mma, Wgmma
 
@@ -69,6 +70,16 @@ def test_kernel_matches_fp64(name, tmp_path):
             Case([70], [70], **features | {"options": {"causal": True}}).verify()
         if tiling.split:  # too few keys to split, in a batch longer than a warp
             Case([1] * 35, [i % 7 for i in range(35)], **features).verify()
+
+
+def test_strides_past_the_kernels_reach_are_refused(tmp_path):
+    q, table = torch.empty(2, 1, 8, 64, dtype=torch.float16, device="meta"), torch.empty(2, 1, device="meta").int()
+    for cache, pages, cause in [
+        (q.new_empty_strided(q.shape, (2**30, 512, 64, 1)), table, "pages or tokens lie 2147483648 bytes apart"),
+        (q, table.new_empty_strided((2, 1), (2**32, 1)), "page_table spans"),
+    ]:
+        with on_host("sm_80", tmp_path), pytest.raises(nk.UnsupportedError, match=cause):
+            nk.flash_attn_with_kvcache(q, cache, cache, page_table=pages)
 
 
 def test_merge_kernel_matches_the_reference(tmp_path):

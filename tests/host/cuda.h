@@ -1,5 +1,6 @@
 // CUDA's built-ins for the host compiler. Each thread of a cluster is a fiber. A warp runs until it must wait for
 // another, which is the schedule most likely to show a missing barrier.
+#pragma once
 #include <ucontext.h>
 
 #include <algorithm>

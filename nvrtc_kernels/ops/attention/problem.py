@@ -29,7 +29,7 @@ class AttentionProblem:
     kv_heads: int
     head_dim: int
     value_dim: int
-    dtype: str = "bf16"  # of the arithmetic and the output; bf16 for FP8 queries, but fp16 on Turing
+    dtype: str = "bf16"  # of the arithmetic and the output
     fp8_kv: bool = False
     page_size: int = 0  # 0 without a page table
     softcap: bool = False

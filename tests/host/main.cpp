@@ -1,10 +1,19 @@
-// Runs one launch of KERNEL. Every buffer is an allocation of its exact size, so AddressSanitizer sees any stray access.
+// Runs one launch of the kernel that it is linked with. Every buffer is an allocation of its exact size, so AddressSanitizer sees any stray access.
 // Usage: kernel FOLDER blocks_x blocks_y blocks_z threads shared_bytes [buffer's address in the caller]...
 // FOLDER holds `arguments`, each parameter in 512 bytes, and the buffers 0, 1 and so on, which are written back.
 #include <filesystem>
 #include <string>
 
-static std::function<void()> kernel;
+#include "cuda.h"
+
+using u8 = unsigned char;
+using u64 = unsigned long long;
+
+// entry.h defines these.
+void call_kernel(u8* arguments);
+extern const int kClusterBlocks;
+
+static u8* parameters;
 
 static void* allocate(size_t bytes, size_t alignment) {
   void* memory;
@@ -24,13 +33,6 @@ struct Buffer {
   }
 };
 
-template <class... Parameters>
-static void bind(void (*function)(Parameters...), u8* arguments) {
-  [&]<size_t... i>(std::index_sequence<i...>) {
-    kernel = [=] { function(*(Parameters*)(arguments + 512 * i)...); };
-  }(std::index_sequence_for<Parameters...>{});
-}
-
 static void run_cluster(Dim first, int blocks, int threads, int shared_bytes) {
   constexpr size_t kStack = 48 << 10;
   static std::vector<char> stacks(blocks * threads * kStack);
@@ -47,7 +49,7 @@ static void run_cluster(Dim first, int blocks, int threads, int shared_bytes) {
     fiber.index.x = i % threads, fiber.block = &host::cluster[i / threads];
     getcontext(&fiber.context);
     fiber.context.uc_stack = {&stacks[i * kStack], 0, kStack}, fiber.context.uc_link = &host::scheduler;
-    makecontext(&fiber.context, [] { kernel(), host::self->done = true, host::live_threads--, host::settle_cluster_meeting(); }, 0);
+    makecontext(&fiber.context, [] { call_kernel(parameters), host::self->done = true, host::live_threads--, host::settle_cluster_meeting(); }, 0);
   }
   while (host::live_threads) {
     int resumed = 0;
@@ -80,9 +82,9 @@ int main(int, char** words) {
     const auto inside = std::ranges::find_if(buffers, [&](const Buffer& buffer) { return *word - buffer.origin < buffer.bytes; });
     if (inside != buffers.end()) *word += u64(inside->data) - inside->origin;
   }
-  bind(KERNEL, arguments.data);
+  parameters = arguments.data;
   for (unsigned z = 0; z < gridDim.z; z++)
     for (unsigned y = 0; y < gridDim.y; y++)
-      for (unsigned x = 0; x < gridDim.x; x += CLUSTER) run_cluster({x, y, z}, CLUSTER, threads, shared_bytes);
+      for (unsigned x = 0; x < gridDim.x; x += kClusterBlocks) run_cluster({x, y, z}, kClusterBlocks, threads, shared_bytes);
   for (const Buffer& buffer : buffers) buffer.transfer(false);
 }
