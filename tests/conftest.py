@@ -26,6 +26,7 @@ def session_cache(tmp_path_factory, worker_id):
         patch.setenv("NVRTC_KERNELS_CACHE_DIR", str((base if worker_id == "master" else base.parent) / "kernels"))
         patch.delenv("NVRTC_KERNELS_CACHE_PATH", raising=False)
         patch.delenv("NVRTC_KERNELS_JIT", raising=False)
+        patch.delenv("NVRTC_KERNELS_UNVALIDATED", raising=False)
         yield
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import platformdirs
 
+GATED = ("mm_fp4", "attention")  # the ops with a kernel that never ran on its hardware
+
 
 def cache_dir() -> Path:
     """The writable cache."""
@@ -36,3 +38,11 @@ def record_file() -> Path | None:
     """Where to note the kernels that this process uses."""
     chosen = os.environ.get("NVRTC_KERNELS_RECORD")
     return Path(chosen).expanduser() if chosen else None
+
+
+def unvalidated() -> set[str]:
+    """The ops whose untried kernels the user wants without a validation."""
+    names = {part.strip() for part in os.environ.get("NVRTC_KERNELS_UNVALIDATED", "").lower().split(",")} - {""}
+    if unknown := sorted(names - set(GATED)):
+        raise ValueError(f"NVRTC_KERNELS_UNVALIDATED must list some of {','.join(GATED)}, not {unknown[0]!r}")
+    return names

@@ -1,0 +1,1 @@
+"""`doctor --validate`: compares each gated kernel with the portable one, on the user's GPU."""
