@@ -17,7 +17,8 @@ from ...quant.formats import ceil_div
 from ..arguments import has_aligned_rows, has_aligned_strides, span_bytes
 from .call import Inputs, Options, result_dtype, result_shapes
 from .checks import FP8, Sizes, describe, is_uniform
-from .plan import choose_tiling
+from .merge import merge_kernel
+from .plan import choose_tiling, plan
 from .problem import MAX_LENGTH, AttentionProblem
 from .tilings import SETTINGS, Tiling, Variant
 
@@ -39,6 +40,13 @@ def _load(problem: AttentionProblem, tiling: Tiling, device: int) -> tuple[Varia
     variant, request = tiling.variant(problem, target), Request("attention", problem, target)
     combine = Kernel(variant.combine, device, request) if variant.combine else None
     return variant, Kernel(variant.program, device, request), combine
+
+
+def preload(problem: AttentionProblem, device: int) -> None:
+    """Loads every kernel that a call of this problem can get, and its merge_state."""
+    for tiling in plan(problem, _target(device)).tilings():
+        _load(problem, tiling, device)
+    merge_kernel(problem.value_dim, torch.bfloat16 if problem.dtype == "bf16" else torch.float16, device)
 
 
 def run(inputs: Inputs, options: Options, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
