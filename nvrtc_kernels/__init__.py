@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from .ops.linear.module import QuantLinear as QuantLinear
     from .ops.linear.op import linear as linear
     from .ops.linear.op import preload as preload
+    from .ops.mm_fp4.op import mm_fp4 as mm_fp4
+    from .ops.mm_fp4.quantize import fp4_quantize as fp4_quantize
     from .ops.moe.op import moe as moe
     from .quant.packed import PackedWeight as PackedWeight
     from .quant.packed import dequantize as dequantize
@@ -54,6 +56,8 @@ _HOMES = {
     "QuantLinear": ".ops.linear.module",
     "linear": ".ops.linear.op",
     "preload": ".ops.linear.op",
+    "mm_fp4": ".ops.mm_fp4.op",
+    "fp4_quantize": ".ops.mm_fp4.quantize",
     "moe": ".ops.moe.op",
     "PackedWeight": ".quant.packed",
     "dequantize": ".quant.packed",

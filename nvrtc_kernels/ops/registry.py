@@ -11,6 +11,8 @@ from .attention.problem import AttentionProblem, MergeProblem
 from .custom import problem as custom
 from .linear import plan as linear
 from .linear.problem import LinearProblem
+from .mm_fp4 import plan as mm_fp4
+from .mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from .moe import plan as moe
 from .moe.problem import MoeProblem
 
@@ -26,5 +28,7 @@ OPS = {
     "moe": Op(MoeProblem, moe.programs),
     "attention": Op(AttentionProblem, attention.programs),
     "merge_state": Op(MergeProblem, attention.merge_programs),
+    "mm_fp4": Op(MmFp4Problem, mm_fp4.programs),
+    "fp4_quantize": Op(QuantizeProblem, mm_fp4.quantize_programs),
     "custom": Op(custom.CustomProblem, custom.programs),
 }

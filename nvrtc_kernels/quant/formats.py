@@ -6,6 +6,7 @@ from dataclasses import dataclass
 TILE_N = 16
 TILE_K = 64
 FP8_BLOCK = 128
+SLAB_ROWS = 128  # of swizzled scales
 DTYPES = ("bf16", "fp16")
 MAX_DIM = 2**24  # the largest N and K
 MAX_EXPERTS = 4096
@@ -75,6 +76,16 @@ def check_experts(experts: int) -> None:
         raise TypeError(f"the number of experts must be an integer, not {experts!r}")
     if not 1 <= experts <= MAX_EXPERTS:
         raise ValueError(f"a stack holds from 1 to {MAX_EXPERTS} experts, not {experts}")
+
+
+def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
+    """Of a matrix of block scales, padded as swizzle.py describes."""
+    return (rows + SLAB_ROWS - 1) // SLAB_ROWS * SLAB_ROWS, (columns + 3) // 4 * 4
+
+
+def padded_row_bytes(k: int) -> int:
+    """Between the rows of four-bit weights that mm_fp4's kernels read, which copy 16 bytes at a time."""
+    return (k + 31) // 32 * 16
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -42,7 +42,7 @@ def quantize(
         if format == "nvfp4":
             parts.append(_nvfp4(values, factor))
         elif format == "fp8":
-            parts.append((_e4m3(values / row_scale.expand(n)[rows, None]), row_scale))
+            parts.append((round_e4m3(values / row_scale.expand(n)[rows, None]), row_scale))
         else:
             parts.append(_mx(values, spec.bits) if spec.group else _fp8_block(values))
     weight = torch.cat([codes for codes, _ in parts])
@@ -56,11 +56,11 @@ def _scale_for(amax: torch.Tensor, largest_code: float) -> torch.Tensor:
     return torch.where(amax == 0, 1.0, (amax / amax.new_tensor(largest_code)).clamp(min=_TINY))
 
 
-def _e4m3(values: torch.Tensor) -> torch.Tensor:
+def round_e4m3(values: torch.Tensor) -> torch.Tensor:
     return values.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
 
 
-def _e2m1(values: torch.Tensor, *, mx: bool) -> torch.Tensor:
+def round_e2m1(values: torch.Tensor, *, mx: bool) -> torch.Tensor:
     """Two codes per byte, saturating. As in ModelOpt, ties go to even; for MX, down, and 0 becomes -0."""
     magnitudes = values.abs()
     codes = (values <= 0 if mx else values < 0).to(torch.uint8) * 8
@@ -72,8 +72,8 @@ def _e2m1(values: torch.Tensor, *, mx: bool) -> torch.Tensor:
 def _nvfp4(values: torch.Tensor, factor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     blocks = values.unflatten(1, (-1, 16))
     amax = blocks.abs().amax(2)
-    scales = _e4m3(torch.where(amax == 0, 1.0, (amax / (_E2M1_MAX * factor)).clamp(min=2.0**-9)))
-    return _e2m1((blocks / (scales.float() * factor)[..., None]).flatten(1), mx=False), scales
+    scales = round_e4m3(torch.where(amax == 0, 1.0, (amax / (_E2M1_MAX * factor)).clamp(min=2.0**-9)))
+    return round_e2m1((blocks / (scales.float() * factor)[..., None]).flatten(1), mx=False), scales
 
 
 def _mx(values: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -81,7 +81,7 @@ def _mx(values: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
     ratio = blocks.abs().amax(2) / values.new_tensor(_E2M1_MAX if bits == 4 else _E4M3_MAX)
     exponents = ((ratio.view(torch.int32) + 0x7FFFFF) >> 23).to(torch.uint8)  # the next power of two
     scaled = (blocks / e8m0_values(exponents)[..., None]).flatten(1)
-    return _e2m1(scaled, mx=True) if bits == 4 else _e4m3(scaled), exponents
+    return round_e2m1(scaled, mx=True) if bits == 4 else round_e4m3(scaled), exponents
 
 
 def _fp8_block(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -90,4 +90,4 @@ def _fp8_block(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     blocks = torch.nn.functional.pad(values, (0, -k % FP8_BLOCK, 0, -n % FP8_BLOCK))
     blocks = blocks.view(rows, FP8_BLOCK, columns, FP8_BLOCK)
     scales = _scale_for(blocks.abs().amax((1, 3)), _E4M3_MAX)
-    return _e4m3((blocks / scales[:, None, :, None]).flatten(2).flatten(0, 1)[:n, :k]), scales
+    return round_e4m3((blocks / scales[:, None, :, None]).flatten(2).flatten(0, 1)[:n, :k]), scales

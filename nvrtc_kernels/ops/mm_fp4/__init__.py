@@ -1,0 +1,1 @@
+"""Four-bit activations: nk.fp4_quantize and nk.mm_fp4, with FlashInfer's arguments and layouts."""

@@ -1,0 +1,45 @@
+"""What a model fixes about a product of four-bit operands, and about quantising its input."""
+
+from dataclasses import dataclass
+
+from ...quant.formats import DTYPES, FORMATS, MAX_DIM, TILE_N, ceil_div, check_shape
+
+SPAN_K = 256  # the values of k in one stage of the kernels' rings
+
+
+@dataclass(frozen=True)
+class MmFp4Problem:
+    n: int
+    k: int
+    dtype: str = "bf16"  # of the output
+    batch_invariant: bool = False
+
+    def __post_init__(self) -> None:
+        check_shape(self.n, self.k, FORMATS["nvfp4"])
+        _check_dtype(self.dtype)
+        if not isinstance(self.batch_invariant, bool):
+            raise TypeError(f"batch_invariant must be a bool, not {self.batch_invariant!r}")
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.n, TILE_N)
+
+    @property
+    def spans(self) -> int:
+        return ceil_div(self.k, SPAN_K)
+
+
+@dataclass(frozen=True)
+class QuantizeProblem:
+    k: int
+    dtype: str = "bf16"  # of the input
+
+    def __post_init__(self) -> None:
+        if type(self.k) is not int or not 0 < self.k <= MAX_DIM or self.k % 16:
+            raise ValueError(f"K must be a multiple of 16 from 16 to {MAX_DIM}, not {self.k!r}")
+        _check_dtype(self.dtype)
+
+
+def _check_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")

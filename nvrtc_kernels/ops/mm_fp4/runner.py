@@ -1,0 +1,158 @@
+"""Launches the kernels on CUDA tensors whose shapes, dtypes and devices are already checked."""
+
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+
+from ...jit import driver
+from ...jit.launch import Kernel
+from ...jit.request import Request
+from ...jit.streams import current_stream
+from ...jit.tensor_map import matrix_map
+from ...quant.formats import MAX_DIM, SLAB_ROWS, ceil_div, padded_row_bytes, swizzled_shape
+from ...quant.packed import DTYPE_NAMES
+from ..arguments import span_bytes
+from ..linear.runner import _row_stride
+from .plan import GATE, QUANTIZE_THREADS, all_tilings, choose_tiling, quantize_programs
+from .problem import MmFp4Problem, QuantizeProblem
+from .tiling import Tiling
+
+_Launch = tuple[Kernel, int, int]  # the kernel, its blocks, and the rows in a box of weights
+_REMEMBERED_SIZES = 1024
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+class Runner:
+    """Each kernel is planned and loaded when a call first needs it. `native` overrules the gate."""
+
+    def __init__(self, problem: MmFp4Problem, device: int, native: bool | None = None) -> None:
+        self.problem, self.device = problem, device
+        self.target = driver.device_target(device)
+        self.native = GATE.admits(device) if native is None else native
+        self._dtype, self._row_bytes = _DTYPES[problem.dtype], padded_row_bytes(problem.k)
+        self._kernels: dict[Tiling, Kernel] = {}
+        self._by_rows: dict[int, _Launch] = {}
+
+    def resolve(self, rows: int, tiling: Tiling | None = None) -> _Launch:
+        """`tiling` overrides the plan, for tuning."""
+        tiling = tiling or choose_tiling(self.problem, self.target, rows, self.native)
+        if len(self._by_rows) >= _REMEMBERED_SIZES:
+            self._by_rows.clear()
+        box_rows = 16 * tiling.tiles * tiling.uses_copy_engine(self.target)
+        launch = self._by_rows[rows] = self._load(tiling), tiling.blocks(self.problem, rows), box_rows
+        return launch
+
+    def _load(self, tiling: Tiling) -> Kernel:
+        if tiling not in self._kernels:
+            request = Request("mm_fp4", self.problem, self.target)
+            self._kernels[tiling] = Kernel(tiling.program(self.problem, self.target), self.device, request)
+        return self._kernels[tiling]
+
+    def load_all(self) -> None:
+        for tiling in all_tilings(self.problem, self.target, self.native):
+            self._load(tiling)
+
+    def run(
+        self, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, alpha: Tensor | None, out: Tensor | None
+    ) -> Tensor:
+        """nk.mm_fp4's operands: b is [K / 2, N], and the scales are dense in memory."""
+        if b.stride() != (1, self._row_bytes) or b.data_ptr() % 16 or self.problem.k % 32:
+            padded = b.new_zeros(self.problem.n, self._row_bytes, dtype=torch.uint8)
+            padded[:, : len(b)] = b.view(torch.uint8).T
+            b = padded
+        if not a.is_contiguous() or a.data_ptr() % 8:
+            a = a.view(torch.uint8).clone(memory_format=torch.contiguous_format)
+        a_scales = a_scales.clone() if a_scales.data_ptr() % 4 else a_scales
+        b_scales = b_scales.clone() if b_scales.data_ptr() % 16 else b_scales
+        alpha = None if alpha is None else alpha.contiguous()
+        return self.launch(a, a_scales, b, b_scales, 0, alpha, None, None, out)
+
+    def launch(
+        self,
+        a: Tensor,
+        a_scales: Tensor,
+        b: Tensor,
+        b_scales: Tensor,
+        b_offset: int,
+        alpha: Tensor | None,
+        row_scales: Tensor | None,
+        bias: Tensor | None,
+        out: Tensor | None,
+    ) -> Tensor:
+        """For dense, aligned operands. The weights' codes start `b_offset` bytes into b."""
+        n, k = self.problem.n, self.problem.k
+        m, shape = 2 * a.numel() // k, (*a.shape[:-1], n)
+        if m == 0:
+            return a.new_empty(shape, dtype=self._dtype) if out is None else out
+        kernel, blocks, box_rows = self._by_rows.get(m) or self.resolve(m)
+
+        y, y_stride = out, n
+        if out is not None:
+            y_stride = n if out.is_contiguous() else _row_stride(out)
+            if not y_stride or _overlaps(out, (a, a_scales, b, b_scales, alpha, bias)):
+                y, y_stride = None, n
+        if y is None:
+            y = a.new_empty(shape, dtype=self._dtype)
+
+        codes = b.data_ptr() + b_offset
+        maps = (matrix_map(self.device, codes, n, k // 4, self._row_bytes // 2, box_rows),) if box_rows else ()
+        operands = a.data_ptr(), a_scales.data_ptr(), codes, b_scales.data_ptr(), _address(alpha), _address(row_scales)
+        biases = (bias.data_ptr(), 0) if bias is not None and bias.dtype is torch.float32 else (0, _address(bias))
+        rest = y.data_ptr(), y_stride, m, alpha is not None and alpha.numel() > 1
+        kernel.launch(blocks, current_stream(self.device), maps + operands + biases + rest)
+        return y if out is None or out is y else out.copy_(y)
+
+
+class Quantizer:
+    def __init__(self, problem: QuantizeProblem, device: int) -> None:
+        self.problem, self.device = problem, device
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        target = driver.device_target(self.device)
+        (program,) = quantize_programs(self.problem, target)
+        return Kernel(program, self.device, Request("fp4_quantize", self.problem, target))
+
+    def run(
+        self, x: Tensor, scale: Tensor | None, inverse: bool, swizzled: bool, *, clear_padding: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """The global scale is the first element of `scale`."""
+        k = self.problem.k
+        m = x.numel() // k
+        if m > MAX_DIM:
+            raise ValueError(f"the input has {m} rows; the limit is {MAX_DIM}")
+        rows, columns = swizzled_shape(m, k // 16) if swizzled else (m, k // 16)
+        codes = x.new_empty((*x.shape[:-1], k // 2), dtype=torch.uint8)
+        scales = codes.new_empty(rows, columns)
+        if m == 0:
+            return codes, scales
+        stride = k if x.is_contiguous() else _row_stride(x)
+        if not stride or stride % 8 or x.data_ptr() % 16:
+            x, stride = x.clone(memory_format=torch.contiguous_format), k
+        # A thread for each scale of a real row; then one for each word of the last slab, if that has padding rows.
+        chunks = ceil_div(k, 64)
+        threads = 4 * chunks * m + (SLAB_ROWS * chunks if clear_padding and rows > m else 0)
+        operands = x.data_ptr(), _address(scale), codes.data_ptr(), scales.data_ptr(), stride, m, inverse, swizzled
+        self.kernel.launch(ceil_div(threads, QUANTIZE_THREADS), current_stream(self.device), operands)
+        return codes, scales
+
+
+@cache
+def runner_for(n: int, k: int, dtype: torch.dtype, batch_invariant: bool, device: int) -> Runner:
+    return Runner(MmFp4Problem(n, k, DTYPE_NAMES[dtype], batch_invariant), device)
+
+
+@cache
+def quantizer_for(k: int, dtype: torch.dtype, device: int) -> Quantizer:
+    return Quantizer(QuantizeProblem(k, DTYPE_NAMES[dtype]), device)
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _overlaps(out: Tensor, dense_inputs: tuple[Tensor | None, ...]) -> bool:
+    start = out.data_ptr()
+    end = start + (out.nbytes if out.is_contiguous() else span_bytes(out))
+    return any(each is not None and start - each.nbytes < each.data_ptr() < end for each in dense_inputs)
