@@ -19,6 +19,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from hopper_harness import STAND_INS
 
 from nvrtc_kernels.jit import driver, tensor_map
 from nvrtc_kernels.jit.launch import Kernel
@@ -82,7 +83,7 @@ def common_parts():
 
 
 def build(program, folder, edit):
-    source = edit(render(program, HOST))
+    source = edit(render(program, HOST, STAND_INS))
     folder = folder / hashlib.sha256(source.encode()).hexdigest()[:16]
     if not (folder / "kernel").exists():
         folder.mkdir(parents=True, exist_ok=True)

@@ -43,6 +43,12 @@ CASES = {
 }
 
 
+def forget_kernels():
+    runner._calls.clear()
+    for remembered in (runner._target, runner._is_admitted, runner._load, merge.merge_kernel):
+        remembered.cache_clear()
+
+
 @contextlib.contextmanager
 def on_host(arch, folder, tiling=None, **options):
     with host_gpu(arch, folder, **options), pytest.MonkeyPatch.context() as patch:
@@ -54,9 +60,7 @@ def on_host(arch, folder, tiling=None, **options):
         try:
             yield
         finally:
-            runner._calls.clear()
-            for remembered in (runner._target, runner._load, merge.merge_kernel):
-                remembered.cache_clear()
+            forget_kernels()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -12,6 +12,7 @@ from .render import render
 from .target import Target
 
 VERDICT_VERSION = 1
+TESTED = "never ran on this architecture; ran on Hopper with stand-ins for its instructions"
 _MAX_VERDICT_BYTES = 1 << 20
 _announced: set[str] = set()
 
@@ -26,11 +27,21 @@ class Gate:
         return target.arch in self.archs
 
     def is_open(self, device: int) -> bool:
-        """Reads the disk, so ask once per kind of call. A verdict in the writable cache overrules the others."""
+        """Reads the disk, so ask once per kind of call."""
         if not self.applies(driver.device_target(device)):
             return False
-        if self.name in settings.unvalidated():
-            return True
+        return self.name in settings.unvalidated() or self.has_passed(device)
+
+    def is_open_for(self, gpu: str | None) -> bool:
+        """For torch's current GPU, or for a named one, of which no verdict is known."""
+        if gpu is not None:
+            return self.name in settings.unvalidated()
+        import torch
+
+        return self.is_open(torch.cuda.current_device())
+
+    def has_passed(self, device: int) -> bool:
+        """A verdict in the writable cache overrules the others. A damaged one is none."""
         name = self._file_name(device)
         for root in (settings.cache_dir(), *settings.read_only_caches()):
             try:

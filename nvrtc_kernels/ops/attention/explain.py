@@ -2,11 +2,13 @@
 
 from ...errors import UnsupportedError
 from ...jit import driver
+from ...jit.gate import TESTED
 from ...jit.target import gpu_target
 from ...quant.formats import dtype_name
 from ..linear.explain import Explanation
-from .plan import choose_tiling
+from .plan import GATE, choose_tiling
 from .problem import AttentionProblem
+from .tilings import Tcgen05
 
 
 def explain_attention(
@@ -30,7 +32,10 @@ def explain_attention(
     try:
         dims = head_dim, head_dim if value_dim is None else value_dim
         problem = AttentionProblem(heads, kv_heads, *dims, dtype_name(dtype), fp8_kv, page_size, absorbed=absorbed)
-        tiling = choose_tiling(problem, target, batch, batch * queries, queries, keys, num_splits != 1)
+        tiling = choose_tiling(
+            problem, target, batch, batch * queries, queries, keys, num_splits != 1, True, lambda: GATE.is_open_for(gpu)
+        )
     except (UnsupportedError, ValueError) as error:
         return Explanation(False, str(error))
-    return Explanation(True, "", tiling.variant(problem, target).program.name, repr(tiling), target.tested)
+    tested = TESTED if isinstance(tiling, Tcgen05) else target.tested
+    return Explanation(True, "", tiling.variant(problem, target).program.name, repr(tiling), tested)

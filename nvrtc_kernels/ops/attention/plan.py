@@ -1,15 +1,17 @@
 """Problem and target -> the layer's kernels. Pure, so prewarm and serving cannot disagree."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ...errors import UnsupportedError
+from ...jit.gate import Gate
 from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import ceil_div
 from ..linear.tilings import is_hopper
 from .problem import AttentionProblem, MergeProblem
-from .tilings import Mma, Tiling, Wgmma
+from .tilings import Mma, Tcgen05, Tiling, Wgmma
 
 _MERGE_THREADS = 256
 
@@ -20,9 +22,11 @@ class Plan:
     prefill: Tiling  # takes each tile whole
     unmasked_prefill: Tiling
     split_prefill: Tiling  # for a few tiles with many keys
+    gated_prefill: Tcgen05 | None  # takes the place of prefill where GATE is open
 
     def tilings(self) -> list[Tiling]:
-        return list(dict.fromkeys([*self.decode, self.prefill, self.unmasked_prefill, self.split_prefill]))
+        every = *self.decode, self.prefill, self.unmasked_prefill, self.split_prefill, self.gated_prefill
+        return [tiling for tiling in dict.fromkeys(every) if tiling]
 
 
 def _require_dtype(dtype: str, target: Target) -> None:
@@ -34,13 +38,13 @@ def _require_dtype(dtype: str, target: Target) -> None:
 def plan(problem: AttentionProblem, target: Target) -> Plan:
     _require_dtype(problem.dtype, target)
     if is_hopper(target) and not problem.absorbed and problem.value_dim <= 256:
-        prefill: Tiling = _wgmma(problem, target, 128)
+        prefill: Mma | Wgmma = _wgmma(problem, target, 128)
         # Longer blocks spend less between MMAs, but waste more at a mask's edge, and fit no page.
         unmasked: Tiling = _wgmma(problem, target, 128 if problem.page_size or problem.fp8_kv else 176)
     else:
         prefill = unmasked = _mma_prefill(problem, target)
     decode = tuple(_decode(problem, target, rows) for rows in (16, 32) if rows == 16 or rows < prefill.rows)
-    return Plan(decode, prefill, unmasked, replace(prefill, split=True))
+    return Plan(decode, prefill, unmasked, replace(prefill, split=True), _tcgen05(problem, target))
 
 
 def choose_tiling(
@@ -52,18 +56,23 @@ def choose_tiling(
     keys: int,
     may_split: bool,
     masked: bool = True,
+    is_admitted: Callable[[], bool] = lambda: False,
 ) -> Tiling:
-    """For `queries` tokens in all, the `longest` sequence's count of them, and a guess at a sequence's keys."""
+    """For `queries` tokens in all, the `longest` sequence's count of them, and a guess at a sequence's keys.
+
+    `is_admitted` is asked only about a call that the gated kernel would serve.
+    """
     kernels = plan(problem, target)
     prefill = kernels.prefill if masked else kernels.unmasked_prefill
-    if not may_split:
-        return prefill
-    for tiling in kernels.decode:
-        if longest * problem.group <= tiling.rows:
-            return tiling
-    tiles = problem.kv_heads * max(batch, ceil_div(queries * problem.group, prefill.rows))
-    few_tiles = tiles < 2 * target.sms * prefill.resident
-    return kernels.split_prefill if few_tiles and keys >= max(8 * longest, 1024) else prefill
+    if may_split:
+        for tiling in kernels.decode:
+            if longest * problem.group <= tiling.rows:
+                return tiling
+        tiles = problem.kv_heads * max(batch, ceil_div(queries * problem.group, prefill.rows))
+        few_tiles = tiles < 2 * target.sms * prefill.resident
+        if few_tiles and keys >= max(8 * longest, 1024):
+            return kernels.split_prefill
+    return kernels.gated_prefill if kernels.gated_prefill and is_admitted() else prefill
 
 
 def _first_fit(options: list[Mma], problem: AttentionProblem, target: Target) -> Mma:
@@ -117,6 +126,24 @@ def _wgmma(problem: AttentionProblem, target: Target, most_keys: int) -> Wgmma:
     groups = 3 if problem.value_dim <= 64 and problem.head_dim <= 64 else 2
     options = (Wgmma(groups, keys) for keys in (most_keys, 128, 112, 96, 80, 64))
     return next(tiling for tiling in options if tiling.fits(problem, target))
+
+
+def _tcgen05(problem: AttentionProblem, target: Target) -> Tcgen05 | None:
+    if not GATE.applies(target) or problem.ver != 4 or problem.absorbed:
+        return None
+    if problem.head_dim not in (64, 128, 192) or problem.value_dim not in (64, 128):
+        return None
+    # On SM100, exp2 for every score would take as long as the MMAs do. SM103 has twice its rate.
+    options = (Tcgen05(keys, soft_exp=4 if target.arch == "sm_100a" else 0) for keys in (128, 96))
+    return next((tiling for tiling in options if tiling.fits(problem, target)), None)
+
+
+def _gated_sample(target: Target) -> list[Program]:
+    layers = AttentionProblem(16, 16, 192, 128), AttentionProblem(8, 2, 64, 64, "fp16", page_size=16, softcap=True)
+    return [tiling.variant(layer, target).program for layer in layers if (tiling := _tcgen05(layer, target))]
+
+
+GATE = Gate("attention", ("sm_100a", "sm_103a"), _gated_sample)
 
 
 def programs(problem: AttentionProblem, target: Target) -> list[Program]:

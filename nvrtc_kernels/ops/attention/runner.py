@@ -1,7 +1,7 @@
 """Launches attention on CUDA tensors. Checks and planning happen once for each kind of call."""
 
 import struct
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from ..arguments import has_aligned_rows, has_aligned_strides, span_bytes
 from .call import Inputs, Options, result_dtype, result_shapes
 from .checks import FP8, Sizes, describe, is_uniform
 from .merge import merge_kernel
-from .plan import choose_tiling, plan
+from .plan import GATE, choose_tiling, plan
 from .problem import MAX_LENGTH, AttentionProblem
 from .tilings import SETTINGS, Tiling, Variant
 
@@ -35,6 +35,12 @@ def _target(device: int) -> Target:
 
 
 @cache
+def _is_admitted(device: int) -> bool:
+    """Asked once, so that a process's results do not change when a validation ends."""
+    return GATE.admits(device)
+
+
+@cache
 def _load(problem: AttentionProblem, tiling: Tiling, device: int) -> tuple[Variant, Kernel, Kernel | None]:
     target = _target(device)
     variant, request = tiling.variant(problem, target), Request("attention", problem, target)
@@ -44,8 +50,10 @@ def _load(problem: AttentionProblem, tiling: Tiling, device: int) -> tuple[Varia
 
 def preload(problem: AttentionProblem, device: int) -> None:
     """Loads every kernel that a call of this problem can get, and its merge_state."""
-    for tiling in plan(problem, _target(device)).tilings():
-        _load(problem, tiling, device)
+    kernels = plan(problem, _target(device))
+    for tiling in kernels.tilings():
+        if tiling != kernels.gated_prefill or _is_admitted(device):
+            _load(problem, tiling, device)
     merge_kernel(problem.value_dim, torch.bfloat16 if problem.dtype == "bf16" else torch.float16, device)
 
 
@@ -175,7 +183,8 @@ def _choose(problem: AttentionProblem, target: Target, inputs: Inputs, options: 
     steps = problem.kv_heads * _most_tiles(problem.group, 16, inputs, sizes) * (sizes.most_keys // 16 + 4)
     may_split = options.num_splits != 1 and steps < 2**31
     masked = options.left >= 0 or options.right >= 0 or options.attention_chunk > 0
-    return choose_tiling(problem, target, sizes.batch, sizes.queries, longest, keys, may_split, masked)
+    is_admitted = partial(_is_admitted, inputs.q.get_device())
+    return choose_tiling(problem, target, sizes.batch, sizes.queries, longest, keys, may_split, masked, is_admitted)
 
 
 def _most_tiles(pack: int, rows: int, inputs: Inputs, sizes: Sizes) -> int:
@@ -237,5 +246,5 @@ def _settings(
 
 
 def _map_shape(cache: Tensor, box_keys: int) -> tuple[Extents, Extents, Extents]:
-    """KeyLoader in templates/attention/wgmma_producer.cu.j2 says how the kernel uses these dimensions."""
+    """KeyLoader in templates/attention/producer.cu.j2 says how the kernel uses these dimensions."""
     return (cache.shape[-1], box_keys, 2**30, 2**30), (_strides(cache)[-3], 8, 2**33), (64, box_keys, 1, 1)

@@ -1,4 +1,4 @@
-"""The two attention kernels' parameters, and the registers and shared memory that follow from them."""
+"""The attention kernels' parameters, and the registers and shared memory that follow from them."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -125,15 +125,6 @@ class Wgmma:
     def rows(self) -> int:
         return 64 * self.groups
 
-    def box_keys(self, problem: AttentionProblem) -> int:
-        """0 if the producer's threads must gather the keys, since boxes would be too small or need converting."""
-        keys = math.gcd(problem.page_size, self.keys)
-        return keys if keys >= 8 and not problem.fp8_kv else 0
-
-    def shared_bytes(self, problem: AttentionProblem) -> int:
-        k, v = (128 * ceil_div(width, 64) for width in (problem.head_dim, problem.value_dim))
-        return self.rows * k + self.stages * self.keys * (k + v) + 512
-
     def _needed_registers(self, problem: AttentionProblem) -> int:
         """Of a consumer thread: an estimate."""
         return 28 + _round_up(problem.value_dim, 32) // 2 + 3 * self.keys // 4
@@ -142,22 +133,59 @@ class Wgmma:
         """Of a producer thread and of a consumer thread."""
         if self.groups == 3:
             return 32, 160
-        return (40, 232) if self._needed_registers(problem) > 208 and self.box_keys(problem) else (56, 224)
+        return (40, 232) if self._needed_registers(problem) > 208 and _box_keys(problem, self.keys) else (56, 224)
 
     def fits(self, problem: AttentionProblem, target: Target) -> bool:
         if self._needed_registers(problem) > self._registers(problem)[1]:
             return False
-        return self.shared_bytes(problem) <= target.shared_bytes
+        return _supply_bytes(self, problem) <= target.shared_bytes
 
     def variant(self, problem: AttentionProblem, target: Target) -> Variant:
         producer, consumer = self._registers(problem)
-        params = {"box_keys": self.box_keys(problem), "producer_registers": producer, "consumer_registers": consumer}
+        params = {"producer_registers": producer, "consumer_registers": consumer}
+        params["box_keys"] = _box_keys(problem, self.keys)
         params["early"] = min(self.keys // 32, 2 if problem.ver == 4 else 4)
         params["v_width"] = _round_up(problem.value_dim, 32)
-        return _variant("wgmma", self, problem, target, params, 128 * (self.groups + 1), self.shared_bytes(problem))
+        return _variant("wgmma", self, problem, target, params, 128 * (self.groups + 1), _supply_bytes(self, problem))
 
 
-Tiling = Mma | Wgmma
+@dataclass(frozen=True)
+class Tcgen05:
+    """templates/attention/tcgen05.cu.j2"""
+
+    keys: int
+    soft_exp: int = 0
+    stages: int = 2
+    split: ClassVar[bool] = False
+    resident: ClassVar[int] = 1
+    rows: ClassVar[int] = 256
+
+    def shared_bytes(self, problem: AttentionProblem) -> int:
+        return _supply_bytes(self, problem) + 128 + 8 * self.rows
+
+    def fits(self, problem: AttentionProblem, target: Target) -> bool:
+        return _box_keys(problem, self.keys) > 0 and self.shared_bytes(problem) <= target.shared_bytes
+
+    def variant(self, problem: AttentionProblem, target: Target) -> Variant:
+        # The four warpgroups start with 128 registers per thread, and must not end with more in all.
+        params = {"softmax_registers": 192, "correction_registers": 72, "producer_registers": 56}
+        params |= {"box_keys": _box_keys(problem, self.keys), "groups": 2, "split": self.split}
+        return _variant("tcgen05", self, problem, target, params, 512, self.shared_bytes(problem))
+
+
+Tiling = Mma | Wgmma | Tcgen05
+
+
+def _box_keys(problem: AttentionProblem, block_keys: int) -> int:
+    """0 if the producer's threads must gather the keys, since boxes would be too small or need converting."""
+    keys = math.gcd(problem.page_size, block_keys)
+    return keys if keys >= 8 and not problem.fp8_kv else 0
+
+
+def _supply_bytes(tiling: Wgmma | Tcgen05, problem: AttentionProblem) -> int:
+    """Shared in templates/attention/producer.cu.j2."""
+    k, v = (128 * ceil_div(width, 64) for width in (problem.head_dim, problem.value_dim))
+    return tiling.rows * k + tiling.stages * tiling.keys * (k + v) + 512
 
 
 def _variant(
@@ -190,5 +218,5 @@ def _variant(
         max(_round_up((min(2 * pack, 16) if tiling.rows == 16 else tiling.rows) * problem.value_dim // 16, 32), 64), 512
     )
     combine = program("combine", 0, combiners, 0) if tiling.split else None
-    persistent = tiling.split or kernel == "wgmma"
+    persistent = tiling.split or kernel != "mma"
     return Variant(main, combine, tiling.rows, packs, tiling.keys, tiling.resident, lanes, persistent, box_keys)
