@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from nvrtc_kernels.doctor import diagnose
+from nvrtc_kernels.validation import run as validation
+from nvrtc_kernels.validation.report import Trial
 
 from .text import AsJson, print_json, print_table
 
@@ -46,15 +48,51 @@ def demo(
         )
 
 
-def doctor(as_json: AsJson = False) -> None:
+def doctor(
+    validate: Annotated[
+        bool,
+        typer.Option("--validate", help="Try the kernels that never ran on this kind of GPU, and store what passes."),
+    ] = False,
+    time_limit: Annotated[
+        float, typer.Option(help="Seconds that --validate gives each kernel.")
+    ] = validation.DEFAULT_SECONDS,
+    as_json: AsJson = False,
+) -> None:
     """Report on the driver, NVRTC, the GPUs and the cache, with the fix for each problem."""
+    trials = list(validation.validate(time_limit)) if validate else []
     findings = diagnose()
-    failed = any(finding.status == "error" for finding in findings)
+    failed = any(finding.status == "error" for finding in findings) or any(trial.fault for trial in trials)
     if as_json:
-        print_json({"ok": not failed, "findings": [asdict(finding) for finding in findings]})
+        report = {"ok": not failed, "findings": [asdict(finding) for finding in findings]}
+        more = {"versions": validation.versions(), "trials": [asdict(trial) for trial in trials]} if validate else {}
+        print_json(report | more)
     else:
         for finding in findings:
             typer.echo(f"{finding.status:8}{finding.check:9}{finding.detail}")
             if finding.fix:
                 typer.echo(f"{'':17}fix: {finding.fix}")
+        if validate:
+            _print_trials(trials)
     raise typer.Exit(int(failed))
+
+
+def _print_trials(trials: list[Trial]) -> None:
+    if not trials:
+        typer.echo("\nNothing to validate: no kernel for these GPUs is waiting for it.")
+        return
+    typer.echo("\nPlease send this report to the project's issue tracker, whatever its result.")
+    typer.echo(", ".join(f"{name} {version}" for name, version in validation.versions().items()))
+    for trial in trials:
+        verdict = f"{trial.fault}\nIts calls keep the portable path." if trial.fault else "passed, and is now on."
+        typer.echo(f"\n{trial.op} on {trial.gpu} ({trial.arch}, {trial.sms} SMs) {verdict}")
+        rows = [
+            (
+                result.case,
+                f"{result.error:.1e}",
+                f"{result.tolerance:.1e}",
+                *("" if us is None else f"{us:.1f}" for us in (result.native_us, result.portable_us)),
+                result.fault or "ok",
+            )
+            for result in trial.results
+        ]
+        print_table(("case", "error", "limit", "us", "portable us", "result"), rows)

@@ -9,6 +9,7 @@ from typing import Literal
 from .errors import KernelError
 from .jit import compiler, driver, settings, upkeep
 from .jit.target import SHARED_BYTES, Target, parse_arch
+from .validation.run import gated
 
 _LOW_DISK_BYTES = 100 << 20
 
@@ -31,6 +32,12 @@ def _variables() -> Iterator[Finding]:
             yield Finding("settings", "ok", "NVRTC_KERNELS_JIT=0: a cache miss is an error")
     except ValueError as error:
         yield Finding("settings", "error", str(error), "unset NVRTC_KERNELS_JIT, or set it to 0 or 1")
+    try:
+        if names := settings.unvalidated():
+            detail = f"kernels that never ran on their hardware are on, unchecked, for {', '.join(sorted(names))}"
+            yield Finding("settings", "warning", detail, "unset NVRTC_KERNELS_UNVALIDATED, and run doctor --validate")
+    except ValueError as error:
+        yield Finding("settings", "error", str(error), "correct or unset NVRTC_KERNELS_UNVALIDATED")
     if forced := settings.forced_arch():
         fix = "unset NVRTC_KERNELS_ARCH unless you are testing"
         try:
@@ -69,6 +76,17 @@ def _gpus() -> Iterator[Finding]:
         else:
             detail = f"{index}: {driver.device_name(index)}, {target.arch}, {target.sms} SMs; kernels {target.tested}"
             yield Finding("gpu", "ok", detail)
+            yield from _gates(index)
+
+
+def _gates(device: int) -> Iterator[Finding]:
+    for gate in gated(device):
+        subject, fix = f"{device}: this architecture's own {gate.name} kernel", "nvrtc-kernels doctor --validate"
+        if gate.has_passed(device):
+            yield Finding("gpu", "ok", f"{subject} passed its validation")
+        else:
+            detail = f"{subject} has not passed a validation, and is off unless NVRTC_KERNELS_UNVALIDATED names it"
+            yield Finding("gpu", "warning", detail, fix)
 
 
 def _torch() -> Finding:

@@ -1,0 +1,47 @@
+"""Runs one op's comparisons, and prints a line of JSON for each. It has its own process, since a kernel may hang."""
+
+import json
+import sys
+from dataclasses import asdict
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from ..bench.timing import graph_us
+from .comparison import Comparison
+from .report import DONE, Result
+
+_REPEATS = 4  # a race seldom shows in one run
+
+
+def largest_error(result: Tensor, expected: Tensor) -> float:
+    """Relative to the largest finite magnitude in the row. A NaN on either side is an error of 1e9."""
+    result, expected = result.float(), expected.float()
+    scale = expected.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
+    errors = ((result - expected).abs() / scale).masked_fill(result == expected, 0)
+    return float(errors.nan_to_num(1e9, 1e9).max())
+
+
+def judge(comparison: Comparison) -> Result:
+    first = comparison.native().clone()
+    error = largest_error(first, comparison.portable())
+    fault = "" if error <= comparison.tolerance else "differs from the portable kernel"
+    if not fault and not all(largest_error(comparison.native(), first) == 0 for _ in range(_REPEATS)):
+        fault = "changes from run to run"
+    calls = (comparison.native, comparison.portable) if comparison.timed and not fault else ()
+    return Result(comparison.case, fault, error, comparison.tolerance, *(graph_us([call]) for call in calls))
+
+
+def main(op: str, device: int) -> None:
+    torch.cuda.set_device(device)
+    torch.manual_seed(0)
+    for comparison in import_module(f".{op}", __package__).compare(device):
+        print(json.dumps({"starting": comparison.case}), flush=True)
+        print(json.dumps(asdict(judge(comparison))), flush=True)
+    torch.cuda.synchronize()
+    print(DONE, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
