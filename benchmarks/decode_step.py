@@ -3,9 +3,9 @@
 The weights are random and each layer has its own: 17.6 GB per library. Layers are fused as engines run them.
 """
 
-import argparse
 import copy
 import importlib.util
+import json
 from collections import Counter
 from functools import partial
 
@@ -22,7 +22,7 @@ UP, DOWN, HEAD = (LinearProblem(n, k, "nvfp4") for n, k in ((34816, 5120), (5120
 STEP = [layer for index in range(64) for layer in (QKV if index % 4 == 3 else QKVZ, OUT, UP, DOWN)] + [HEAD]
 
 
-def main(rows: list[int]) -> None:
+def measure(rows: tuple[int, ...] = (1, 9)) -> list[dict[str, object]]:
     torch.manual_seed(0)
     works = {problem: Workload(problem) for problem in dict.fromkeys(STEP)}
     floor = sum(count * floor_us(works[problem].nbytes) for problem, count in Counter(STEP).items())
@@ -30,24 +30,20 @@ def main(rows: list[int]) -> None:
     if importlib.util.find_spec("humming"):
         peers = {each: humming_layers(works[each].stored, torch.bfloat16, n) for each, n in Counter(STEP).items()}
         layers = [peers[problem].pop() for problem in STEP]
-        contenders["Humming"] = [layers, [partial(layer, use_pdl=True) for layer in layers]]
-    size = sum(works[problem].nbytes for problem in STEP)
-    print(f"{torch.cuda.get_device_name()}: {len(STEP)} layers, {size / 1e9:.2f} GB, floors add up to {floor:.0f} us")
+        contenders["humming"] = [layers, [partial(layer, use_pdl=True) for layer in layers]]
+    cells = []
     for m in rows:
         inputs = {problem: work.inputs(m) for problem, work in works.items()}
-        times = {}
+        times = {"floor": floor}
         for name, ways in contenders.items():
             steps = [[partial(f, inputs[problem][0]) for f, problem in zip(way, STEP, strict=True)] for way in ways]
             for step in steps:
                 errors = [relative_error(call(), inputs[problem][1]) for call, problem in zip(step, STEP, strict=True)]
                 assert all(error < 2e-2 for error in errors), f"{name} is wrong"
             times[name] = min(len(STEP) * graph_us(step, at_least=1) for step in steps)
-        ours = times.pop("ours")
-        peers_text = "".join(f"; {name} {us:.0f} us, {us / ours:.2f}x ours" for name, us in times.items())
-        print(f"{m} rows: {ours:.0f} us, {floor / ours:.1%} of the floor{peers_text}")
+        cells.append({"rows": m, "us": times})
+    return cells
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 9])
-    main(parser.parse_args().rows)
+    print(json.dumps(measure(), indent=2))

@@ -16,21 +16,20 @@ from nvrtc_kernels.ops.linear import plan, skinny_rule
 from nvrtc_kernels.ops.linear.problem import LinearProblem
 
 
-def timed(title: str, call: Callable[[], object]) -> None:
+def timed(call: Callable[[], object]) -> dict[str, float]:
     for memo in (plan.choose_tiling, plan._wide_kernels, skinny_rule._split):
         memo.cache_clear()  # as in a new process
     start = time.perf_counter()
     report = call()
-    print(f"{title}: {time.perf_counter() - start:.2f} s, {report.kernels} kernels, {report.compiled} compiled")
+    return {"seconds": time.perf_counter() - start, "kernels": report.kernels}
 
 
-def lookups(cache: Path) -> None:
+def lookup_seconds(cache: Path, count: int) -> float:
     slot = Slot(plan.programs(LinearProblem(64, 64, "nvfp4"), gpu_target("h100"))[0])
     slot.obtain()
-    for count in (10, 10_000):
-        for index in range(count - 1):
-            (cache / slot.name).with_name(f"other-{index:032x}.cubin").touch()
-        print(f"lookup among {count} entries: {min(timeit.repeat(slot.find, number=200, repeat=5)) / 200 * 1e6:.0f} us")
+    for index in range(count - 1):
+        (cache / slot.name).with_name(f"other-{index:032x}.cubin").touch()
+    return min(timeit.repeat(slot.find, number=200, repeat=5)) / 200
 
 
 def write_large_config(folder: Path) -> int:
@@ -47,13 +46,15 @@ def write_large_config(folder: Path) -> int:
     return (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}, indent=4))
 
 
-if __name__ == "__main__":
+def measure() -> dict[str, object]:
     with tempfile.TemporaryDirectory() as name:
-        os.environ["NVRTC_KERNELS_CACHE_DIR"] = f"{name}/model"
-        timed("qwen3.8-27b's linear layers from an empty cache", lambda: prewarm("qwen3.8-27b", "h100", ops="linear"))
-        for title in ("its attention too", "again"):
-            timed(title, lambda: prewarm("qwen3.8-27b", gpu="h100"))
+        os.environ.update(NVRTC_KERNELS_CACHE_DIR=f"{name}/model", NVRTC_KERNELS_CACHE_PATH="")
+        found: dict[str, object] = {state: timed(lambda: prewarm("qwen3.8-27b", "h100")) for state in ("cold", "warm")}
         os.environ["NVRTC_KERNELS_CACHE_DIR"] = f"{name}/lookups"
-        lookups(Path(name, "lookups"))
+        found["lookups"] = [lookup_seconds(Path(name, "lookups"), count) for count in (10, 10_000)]
         size = write_large_config(Path(name))
-        timed(f"a quant config of {size / 1e6:.1f} MB", lambda: prewarm(name, gpu="h100", dry_run=True))
+        return found | {"large config": timed(lambda: prewarm(name, gpu="h100", dry_run=True)) | {"bytes": size}}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(), indent=2))

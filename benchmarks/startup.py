@@ -1,57 +1,71 @@
 """Time to a new shape's first result, with an empty cache and a warm one, and the memory of packing and attention."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import torch
 
-from nvrtc_kernels import flash_attn_with_kvcache, linear, pack_weight, quantize, stats
+from nvrtc_kernels import flash_attn_with_kvcache, linear, pack_weight, quantize
 
 
-def first_result(n: int, k: int, rows: int) -> None:
+def cost(call: Callable[[], object]) -> tuple[float, int]:
+    """Seconds, and the peak of extra GPU memory in bytes."""
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before, start = torch.cuda.memory_allocated(), time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
+
+
+def first_linear(n: int, k: int, rows: int) -> dict[str, object]:
     w = pack_weight(*quantize(torch.randn(n, k, device="cuda")))
     x = torch.randn(rows, k, dtype=torch.bfloat16, device="cuda")
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    linear(x, w)
-    torch.cuda.synchronize()
-    print(f"{n} x {k}, M = {rows}: first result after {time.perf_counter() - start:.3f} s, {stats().compiles} compiled")
+    return {"seconds": cost(lambda: linear(x, w))[0]}
 
 
-def first_attention(queries: int, head_dim: int, value_dim: int) -> None:
-    for keys in (8192, 65536):
+def first_attention(queries: int, head_dim: int, value_dim: int) -> dict[str, object]:
+    """`queries` of 0 is prefill."""
+
+    def attend(keys: int) -> tuple[float, int]:
         shapes = (1, queries or keys, 32, head_dim), (1, keys, 8, head_dim), (1, keys, 8, value_dim)
         q, k, v = (torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes)
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        before, start = torch.cuda.memory_allocated(), time.perf_counter()
-        size = flash_attn_with_kvcache(q, k, v, causal=True).nbytes
-        torch.cuda.synchronize()
-        seconds, extra = time.perf_counter() - start, torch.cuda.max_memory_allocated() - before - size
-        print(f"attention {list(q.shape)} over {keys} keys: {seconds:.2f} s, {extra} bytes beside the output")
+        out = q.new_empty(*q.shape[:-1], value_dim)
+        return cost(lambda: flash_attn_with_kvcache(q, k, v, causal=True, out=out))
+
+    short, long = attend(8192), attend(65536)
+    return {"seconds": short[0], "bytes": [short[1], long[1]]}
 
 
-def packing(n: int = 248320, k: int = 5120) -> None:
+def first_results() -> dict[str, object]:
+    return {
+        "NVFP4 34816 x 5120, 16 rows": first_linear(34816, 5120, 16),
+        "NVFP4 5120 x 17408, 1,024 rows": first_linear(5120, 17408, 1024),
+        "attention in decode, 128/128": first_attention(1, 128, 128),
+        "attention in prefill, 192/128": first_attention(0, 192, 128),
+        "attention in prefill, 256/256": first_attention(0, 256, 256),
+    }
+
+
+def packing(n: int = 248320, k: int = 5120) -> dict[str, float]:
     codes = torch.randint(0, 256, (n, k // 2), dtype=torch.uint8, device="cuda")
     scales = torch.randint(0, 127, (n, k // 16), dtype=torch.uint8, device="cuda")
-    torch.cuda.synchronize()
-    before, start = torch.cuda.memory_allocated(), time.perf_counter()
-    pack_weight(codes, scales, 1.0)
-    torch.cuda.synchronize()
-    size, extra = codes.nbytes + scales.nbytes, torch.cuda.max_memory_allocated() - before
-    print(f"packing {size / 1e6:.0f} MB: {time.perf_counter() - start:.2f} s, {extra / size:.2f}x its size at the peak")
+    seconds, extra = cost(lambda: pack_weight(codes, scales, 1.0))
+    return {"bytes": codes.nbytes + scales.nbytes, "seconds": seconds, "extra": extra}
+
+
+def measure() -> dict[str, object]:
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"NVRTC_KERNELS_CACHE_DIR": cache, "NVRTC_KERNELS_CACHE_PATH": ""}
+        command = [sys.executable, __file__, "child"]
+        runs = {name: json.loads(subprocess.check_output(command, env=env)) for name in ("cold", "warm")}
+    return runs | {"packing": packing()}
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        {"linear": first_result, "attention": first_attention}[sys.argv[1]](*map(int, sys.argv[2:]))
-    else:
-        packing()
-        with tempfile.TemporaryDirectory() as cache:
-            cases = ["linear 34816 5120 16"] * 2 + ["linear 5120 17408 1024"] * 2
-            for case in [*cases, "attention 0 192 128", "attention 0 256 256", "attention 1 128 128"]:
-                env = os.environ | {"NVRTC_KERNELS_CACHE_DIR": cache}
-                subprocess.run([sys.executable, __file__, *case.split()], env=env, check=True)
+    print(json.dumps(first_results() if sys.argv[1:] == ["child"] else measure(), indent=2))

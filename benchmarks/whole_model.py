@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import json
 import statistics
 import tempfile
 import time
@@ -38,7 +39,7 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 @torch.no_grad()
-def report_speed(title: str, model: PreTrainedModel, prompt: int, tokens: int) -> None:
+def speed_of(model: PreTrainedModel, prompt: int, tokens: int) -> dict[str, float]:
     ids = torch.randint(model.config.vocab_size, (1, prompt), device=model.device)
 
     def generate(count: int) -> float:
@@ -47,7 +48,6 @@ def report_speed(title: str, model: PreTrainedModel, prompt: int, tokens: int) -
     generate(3)
     first = statistics.median(generate(1) for _ in range(3))
     eager = tokens / (generate(tokens + 1) - first)
-    print(f"{title}: first token {first * 1e3:.0f} ms; {eager:.1f} tokens/s from generate()", end="", flush=True)
 
     cache, token = StaticCache(config=model.config, max_cache_len=prompt + 64), ids[:, -1:].clone()
     position = torch.full_like(token, prompt)
@@ -57,33 +57,34 @@ def report_speed(title: str, model: PreTrainedModel, prompt: int, tokens: int) -
         token.copy_(model(token, position_ids=position, past_key_values=cache).logits.argmax(-1))
         position.add_(1)
 
-    print(f", {1e6 / graph_us([step], at_least=1):.1f} as a CUDA graph; {torch.cuda.memory_allocated() / 1e9:.1f} GB")
+    graph = 1e6 / graph_us([step], at_least=1)
+    return {"first_seconds": first, "eager_rate": eager, "graph_rate": graph, "bytes": torch.cuda.memory_allocated()}
 
 
-def speed(layers: int, prompt: int, tokens: int) -> None:
+def speed(layers: int = 64, prompt: int = 1024, tokens: int = 16) -> dict[str, object]:
     model = random_model(num_hidden_layers=layers)
-    print(f"{torch.cuda.get_device_name()}, {layers} layers, one sequence, a prompt of {prompt} tokens")
-    report_speed("bf16, sdpa", model, prompt, tokens)
-    print(f"quantising in place: {seconds(lambda: quantize_model(model, FORMATS)):.1f} s")
-    for attention in ("sdpa", "nvrtc_kernels"):
+    found: dict[str, object] = {"bf16, torch's": speed_of(model, prompt, tokens)}
+    quantize_model(model, FORMATS)
+    for title, attention in (("quantised, torch's", "sdpa"), ("quantised, ours", "nvrtc_kernels")):
         model.set_attn_implementation(attention)
-        report_speed(f"NVFP4 and FP8, {attention}", model, prompt, tokens)
+        found[title] = speed_of(model, prompt, tokens)
+    return found
 
 
-def report_memory(folder: str) -> None:
+def memory_of(folder: str) -> dict[str, int]:
+    """The checkpoint's bytes, and the peaks while it loads."""
     size = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    taken = seconds(lambda: AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", use_kernels=False))
-    allocated, reserved = torch.cuda.max_memory_allocated() / size, torch.cuda.max_memory_reserved() / size
-    print(f"{size / 1e9:.3f} GB loaded in {taken:.1f} s; peak {allocated:.3f}x allocated, {reserved:.3f}x reserved")
+    AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", use_kernels=False)
+    return {"bytes": size, "allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
 
 
-def memory(layers: int) -> None:
+def memory(layers: int = 8) -> dict[str, int]:
     with tempfile.TemporaryDirectory() as folder:
         quantize_model(random_model(num_hidden_layers=layers), FORMATS).save_pretrained(folder, max_shard_size="5GB")
-        report_memory(folder)
+        return memory_of(folder) | {"layers": layers}
 
 
 if __name__ == "__main__":
@@ -91,10 +92,11 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["speed", "memory"])
     parser.add_argument("--layers", type=int, default=64)
     parser.add_argument("--prompt", type=int, default=1024)
-    parser.add_argument("--tokens", type=int, default=24)
+    parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--checkpoint", help="for memory: load this folder instead")
     options = parser.parse_args()
     if options.what == "speed":
-        speed(options.layers, options.prompt, options.tokens)
+        result = speed(options.layers, options.prompt, options.tokens)
     else:
-        report_memory(options.checkpoint) if options.checkpoint else memory(options.layers)
+        result = memory_of(options.checkpoint) if options.checkpoint else memory(options.layers)
+    print(json.dumps(result, indent=2))

@@ -53,4 +53,8 @@ CASES = {
         Case((8192,) * 32, 32, 8, 128, 128, queries=1, fp8=True, page_sizes=_PAGES),
         Case((4096,) * 64, 16, 1, 64, 512, queries=1, absorbed=True, page_sizes=_PAGES),
     ],
+    "corners": [
+        Case((256,) * 16, 32, 8, 128, 128),
+        Case((4096,) * 32, 128, 1, 64, 512, queries=1, absorbed=True),
+    ],
 }

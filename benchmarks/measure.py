@@ -1,0 +1,108 @@
+"""The one run behind docs/performance.md. It writes results.json, which tables.py turns into the docs' tables.
+
+It needs a Hopper card of 80 GB to itself, Humming, FlashAttention-3 and transformers.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module, metadata
+from pathlib import Path
+
+import torch
+
+from cache_tool.main import app
+from nvrtc_kernels.validation.run import versions
+
+RESULTS = Path(__file__).with_name("results.json")
+NINE = "34816x5120,5120x17408,248320x5120"
+FOUR = "34816x5120,5120x17408,6144x4096,4096x4096"
+NATIVE = {
+    "decode": f"--shape {NINE},6144x4096,4096x4096 --interleaved",
+    "fp8": "--format fp8 --shape 34816x5120,5120x17408,4640x4096",
+    "fp16": f"--shape {NINE} --dtype fp16",
+    "host": "--shape 4096x4096 --rows 1 --host",
+    "wide": f"--format nvfp4,fp8 --shape {FOUR} --rows 1,16,17,32,64,128,256,1024,4096",
+    "between": f"--shape {FOUR} --rows 48,96,192,384,640,1536",
+    "invariant": "--shape 34816x5120,4096x4096 --rows 64,256,4096 --batch-invariant",
+    "formats": "--format fp8_block,mxfp4,mxfp8 --shape 34816x5120 --rows 1,16,256,4096",
+    "mm_fp4": "--op mm_fp4",
+    "mm_fp4 wide": "--op mm_fp4 --shape 34816x5120,5120x17408 --rows 256,4096",
+    "moe": "--op moe",
+    "moe invariant": "--op moe --rows 256,4096 --batch-invariant",
+    "prefill": "--op attention --case prefill,long-prefill,corners",
+    "attention decode": "--op attention --case decode --host",
+}
+PORTABLE = {
+    "portable decode": f"--shape {NINE}",
+    "portable wide": f"--shape {FOUR} --rows 4096",
+    "portable moe": "--op moe --rows 16,4096",
+    "portable attention": "--op attention --case prefill,decode",
+}
+Section = Callable[[], object]
+
+
+def bench(flags: str) -> object:
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        app(["bench", *flags.split(), "--json"], standalone_mode=False)
+    text = printed.getvalue()
+    return json.loads(text[text.index("{\n") :])["cells"]  # a peer may print too
+
+
+def script(module: str, function: str) -> Section:
+    return lambda: getattr(import_module(module), function)()
+
+
+def machine() -> dict[str, object]:
+    peers = {name: metadata.version(name) for name in ("humming-kernels", "fa3-fwd", "transformers")}
+    return {"gpu": torch.cuda.get_device_name(), "cores": len(os.sched_getaffinity(0)), "versions": versions() | peers}
+
+
+# Each stage has a process of its own, with these variables.
+STAGES: list[tuple[dict[str, str], dict[str, Section]]] = [
+    ({}, {"machine": machine} | {name: partial(bench, flags) for name, flags in NATIVE.items()}),
+    ({"NVRTC_KERNELS_ARCH": "sm_80"}, {name: partial(bench, flags) for name, flags in PORTABLE.items()}),
+    ({}, {"decode step": script("decode_step", "measure")}),
+    ({}, {"start-up": script("startup", "measure"), "prewarm": script("prewarm", "measure")}),
+    ({}, {"model speed": script("whole_model", "speed")}),
+    ({}, {"model memory": script("whole_model", "memory")}),
+]
+
+
+def run_stage(variables: dict[str, str], sections: dict[str, Section], path: Path) -> None:
+    os.environ.update(variables)
+    for name, section in sections.items():
+        start, found = time.perf_counter(), section()
+        rounded = json.loads(json.dumps(found), parse_float=lambda text: float(f"{float(text):.5g}"))
+        results = json.loads(path.read_text()) | {name: rounded}
+        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
+        path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        print(f"{name}: {time.perf_counter() - start:.0f} s", flush=True)
+
+
+def main(path: Path) -> None:
+    """Replaces `path` only if every stage ends well."""
+    unfinished = path.with_suffix(".unfinished")
+    unfinished.write_text("{}")
+    failures = 0
+    for variables, sections in STAGES:
+        process = multiprocessing.get_context("fork").Process(target=run_stage, args=(variables, sections, unfinished))
+        process.start()
+        process.join()
+        failures += bool(process.exitcode)
+    if failures:
+        sys.exit(f"{failures} stages failed; the rest is in {unfinished}")
+    unfinished.replace(path)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="?", type=Path, default=RESULTS)
+    main(parser.parse_args().results)
