@@ -1,6 +1,29 @@
-"""Whether a call may skip torch's dispatcher."""
+"""The opaque ops that tracers see, and whether a call may skip torch's dispatcher."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
+
+_library = torch.library.Library("nvrtc_kernels", "FRAGMENT")
+
+
+def define_op(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Kernels are chosen inside `run`, so one compiled graph serves every size."""
+    _library.define(name + signature)
+    for key in ("CPU", "CUDA"):
+        _library.impl(name, run, key)
+    torch.library.register_fake(f"nvrtc_kernels::{name}", fake, lib=_library)
+
+
+def define_op_with_out(name: str, inputs: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """An op that returns one tensor, and `name`_out, which gives `run` that tensor as a last argument."""
+
+    def run_out(*arguments: Any) -> None:
+        run(*arguments)
+
+    define_op(name, f"({inputs}) -> Tensor", run, fake)
+    define_op(f"{name}_out", f"({inputs}, Tensor(a!) out) -> ()", run_out, lambda *_: None)
 
 
 def is_eager(*tensors: torch.Tensor) -> bool:

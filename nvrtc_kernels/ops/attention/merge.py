@@ -11,7 +11,7 @@ from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...quant.formats import ceil_div, dtype_name
 from ..arguments import check_tensor, has_aligned_rows, require_distinct_elements, require_tensor
-from ..tracing import is_eager
+from ..tracing import define_op, is_eager
 from .plan import merge_programs
 from .problem import MergeProblem
 
@@ -88,8 +88,4 @@ def _fake(o_a: Tensor, lse_a: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
     return o_a.new_empty(o_a.shape), lse_a.new_empty(lse_a.shape)
 
 
-_library = torch.library.Library("nvrtc_kernels", "FRAGMENT")
-_library.define("merge_state(Tensor o_a, Tensor lse_a, Tensor o_b, Tensor lse_b) -> (Tensor, Tensor)")
-for _key in ("CPU", "CUDA"):
-    _library.impl("merge_state", _run, _key)
-torch.library.register_fake("nvrtc_kernels::merge_state", _fake, lib=_library)
+define_op("merge_state", "(Tensor o_a, Tensor lse_a, Tensor o_b, Tensor lse_b) -> (Tensor, Tensor)", _run, _fake)

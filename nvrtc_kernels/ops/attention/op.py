@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import require_tensor
-from ..tracing import is_eager
+from ..tracing import define_op, is_eager
 from .call import Inputs, Options, result_dtype, result_shapes
 from .checks import check_ranks, describe
 from .reference import attention_reference
@@ -63,16 +63,14 @@ def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _empty_results(inputs.q, inputs.v, options.return_lse)
 
 
-# The kernel is chosen inside the op, so one compiled graph serves every length.
 _INPUTS = ", ".join(f"Tensor{'?' * (index >= 3)} {name}" for index, name in enumerate(Inputs._fields)) + (
     ", float? softmax_scale, SymInt left, SymInt right, SymInt attention_chunk, float softcap, int num_splits"
     ", int sm_margin, bool return_lse, int ver, SymInt? max_seqlen_q, SymInt? cache_seqlens"
 )
-_library = torch.library.Library("nvrtc_kernels", "FRAGMENT")
-_library.define(f"attention({_INPUTS}) -> (Tensor, Tensor)")
-_library.define(f"attention_out({_INPUTS}, Tensor(a!) out) -> Tensor")
-for _key in ("CPU", "CUDA"):
-    _library.impl("attention", _op, _key)
-    _library.impl("attention_out", lambda *arguments: _op(*arguments, out=arguments[-1])[1], _key)
-torch.library.register_fake("nvrtc_kernels::attention", _fake, lib=_library)
-torch.library.register_fake("nvrtc_kernels::attention_out", lambda *arguments: _fake(*arguments)[1], lib=_library)
+define_op("attention", f"({_INPUTS}) -> (Tensor, Tensor)", _op, _fake)
+define_op(
+    "attention_out",
+    f"({_INPUTS}, Tensor(a!) out) -> Tensor",
+    lambda *arguments: _op(*arguments, out=arguments[-1])[1],
+    lambda *arguments: _fake(*arguments)[1],
+)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_packed
 from ..arguments import check_tensor
 from ..linear.checks import check_input, check_out
-from ..tracing import is_eager
+from ..tracing import define_op_with_out, is_eager
 from .plan import MAX_TOP_K
 from .problem import MoeProblem, rows_per_output
 from .reference import moe_reference
@@ -119,20 +119,8 @@ def _shape_only(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _run_out(*arguments: Any) -> None:
-    _run(*arguments)
-
-
-# The kernels are chosen inside the op, so one compiled graph serves every number of tokens.
 _INPUTS = (
     "Tensor x, Tensor ids, Tensor weights, Tensor up_tiles, Tensor up_scales, Tensor down_tiles, Tensor down_scales, "
     "int width, str up_format, str down_format, str activation, bool batch_invariant"
 )
-_library = torch.library.Library("nvrtc_kernels", "FRAGMENT")
-_library.define(f"moe({_INPUTS}) -> Tensor")
-_library.define(f"moe_out({_INPUTS}, Tensor(a!) out) -> ()")
-for _key in ("CPU", "CUDA"):
-    _library.impl("moe", _run, _key)
-    _library.impl("moe_out", _run_out, _key)
-torch.library.register_fake("nvrtc_kernels::moe", _shape_only, lib=_library)
-torch.library.register_fake("nvrtc_kernels::moe_out", lambda *_: None, lib=_library)
+define_op_with_out("moe", _INPUTS, _run, _shape_only)
