@@ -12,17 +12,19 @@ import typer
 from nvrtc_kernels.errors import KernelError
 from nvrtc_kernels.ops.linear.plan import MAX_ROWS
 from nvrtc_kernels.ops.linear.problem import LinearProblem
+from nvrtc_kernels.ops.mm_fp4.problem import MmFp4Problem
 from nvrtc_kernels.quant.formats import dtype_name
 
 from .text import AsJson, parse_shape, print_json, print_table, split_commas
 
 T = TypeVar("T")
 _QWEN_SHAPES = ["34816x5120", "5120x17408", "248320x5120"]
-_DEFAULT_ROWS = {"linear": "1,9,16", "moe": "1,16,256,4096", "attention": "1"}
+_DEFAULT_ROWS = {"linear": "1,9,16", "moe": "1,16,256,4096", "attention": "1", "mm_fp4": "1,9,16"}
 _FLAGS = {
     "linear": ("--shape", "--format", "--rows", "--batch-invariant", "--interleaved", "--plot"),
     "moe": ("--case", "--format", "--rows", "--batch-invariant", "--interleaved"),
     "attention": ("--case",),
+    "mm_fp4": ("--shape", "--rows", "--batch-invariant", "--interleaved"),
 }
 _TITLES = {
     "interleaved_us": "\nWith a torch kernel after each call, included",
@@ -32,7 +34,7 @@ Labelled = tuple[dict[str, object], Any]  # a table row's first columns, and its
 
 
 def bench(
-    op: Annotated[str, typer.Option(help="linear, moe or attention.")] = "linear",
+    op: Annotated[str, typer.Option(help="linear, moe, attention or mm_fp4.")] = "linear",
     case: Annotated[
         list[str] | None,
         typer.Option(help="For moe, a model. For attention: prefill, long-prefill or decode. Default: all."),
@@ -66,6 +68,9 @@ def bench(
     elif op == "moe":
         options["interleaved"] = interleaved
         pending = _moe(split_commas(case), formats, dtype_name(dtype), batch_invariant, counts, options)
+    elif op == "mm_fp4":
+        options["interleaved"] = interleaved
+        pending = _mm_fp4(split_commas(shape), dtype_name(dtype), batch_invariant, counts, options)
     else:
         options["interleaved"] = interleaved
         pending = _linear(split_commas(shape), formats, dtype_name(dtype), batch_invariant, counts, options)
@@ -102,6 +107,16 @@ def _linear(
 
     cells = (cell for problem in problems for cell in measure(problem, rows, **options))
     return (({"format": cell.format, "N x K": f"{cell.n} x {cell.k}", "M": cell.rows}, cell) for cell in cells)
+
+
+def _mm_fp4(
+    shapes: list[str], dtype: str, invariant: bool, rows: list[int], options: dict[str, bool]
+) -> Iterable[Labelled]:
+    problems = [MmFp4Problem(*parse_shape(text), dtype, invariant) for text in shapes or _QWEN_SHAPES]
+    from nvrtc_kernels.bench.mm_fp4 import measure
+
+    cells = (cell for problem in problems for cell in measure(problem, rows, **options))
+    return (({"N x K": f"{cell.n} x {cell.k}", "M": cell.rows}, cell) for cell in cells)
 
 
 def _moe(

@@ -41,7 +41,8 @@ def prewarm(
     ] = None,
     dtype: Annotated[list[str] | None, typer.Option(help="bf16 or fp16. Default: bf16, and fp16 on Turing.")] = None,
     ops: Annotated[
-        list[str] | None, typer.Option(help="Only these of linear, moe and attention, separated by commas.")
+        list[str] | None,
+        typer.Option(help="Some of linear,moe,attention,mm_fp4. Default: all, but mm_fp4 only for SM120."),
     ] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Cover such calls too.")] = False,
     page_size: Annotated[
@@ -102,7 +103,7 @@ def _sizes(shape: dict[str, Any]) -> str:
         return "{experts} experts of {hidden} x {width}".format(**shape)
     if "n" in shape:
         return f"{shape['n']} x {shape['k']}" + (f", {shape['experts']} experts" if shape.get("experts") else "")
-    return str(shape.get("name") or shape["value_dim"])
+    return str(shape.get("name") or shape.get("k") or shape["value_dim"])
 
 
 def _print_report(report: PrewarmReport, dry_run: bool) -> None:

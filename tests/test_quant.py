@@ -157,8 +157,6 @@ def test_bad_weights_are_refused_by_name(arguments, error, cause):
 def test_bad_options_are_refused_by_name():
     with pytest.raises(TypeError, match="dtype"):
         nk.pack_weight(CODES, SCALES, dtype=torch.float32)
-    with pytest.raises(nk.UnsupportedError, match="input_scale"):
-        nk.pack_weight(CODES, SCALES, input_scale=1.0)
     with pytest.raises(ValueError, match="NaN"):
         nk.quantize(torch.full((4, 16), float("nan")))
     with pytest.raises(ValueError, match="per_row"):

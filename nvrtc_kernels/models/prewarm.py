@@ -14,10 +14,11 @@ from ..jit.cache import Slot
 from ..jit.program import Program
 from ..jit.request import Request
 from ..jit.target import Target, arch_targets, gpu_target, narrow
+from ..ops.mm_fp4.plan import GATE as FP4_GATE
 from ..ops.registry import OPS
 from .attention import Attention
 from .layers import Layer, Listing, add_attention, list_layers
-from .problems import Serving, attention_problems, caches_of, weight_problems
+from .problems import Serving, attention_problems, caches_of, fp4_problems, weight_problems
 from .sources import find_source
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 MAX_TP = 1024
+_COMPANIONS = {"attention": "merge_state", "mm_fp4": "fp4_quantize"}
 
 
 @dataclass
@@ -54,16 +56,18 @@ class Job:
     def add_listing(self, listing: Listing, targets: Sequence[Target], serving: Serving, ops: Sequence[str]) -> None:
         if unknown := [op for op in ops if op not in OPS]:
             raise ValueError(f"no kernels exist for the op {unknown[0]!r}; known: {', '.join(OPS)}")
-        wanted = {*ops, *(["merge_state"] if "attention" in ops else [])} or set(OPS)
+        wanted = {*ops, *(_COMPANIONS[op] for op in ops if op in _COMPANIONS)} or set(OPS)
+        # Unless they are named, four-bit activations are for the GPUs that have their instruction.
+        fp4_targets = [target for target in targets if "fp4_quantize" in wanted and (ops or FP4_GATE.applies(target))]
         skipped = Listing(skipped={key: set(names) for key, names in listing.skipped.items()})
 
         def add(op: str, names: Iterable[str], problems: Callable[[Target], Iterable[tuple[str, Any]]]) -> None:
-            for target in targets:
+            for target in fp4_targets if op == "mm_fp4" else targets:
                 try:
                     for request in (Request(*each, target) for each in problems(target) if each[0] in wanted):
                         self._add(request)
                 except (ValueError, UnsupportedError) as error:
-                    if op == "linear":
+                    if op in ("linear", "mm_fp4"):
                         raise
                     skipped.skip(names, str(error), op)
 
@@ -72,6 +76,12 @@ class Job:
                 self.report.shapes.append(asdict(layer) | {"layers": sorted(names)})
             if layer.op == "linear" and "linear" in wanted:
                 add("linear", names, partial(weight_problems, layer, serving))
+        fp4_layers = [layer for layer in listing.layers if (layer.op, layer.format) == ("linear", "nvfp4")]
+        for layer in fp4_layers if fp4_targets else ():
+            self.report.shapes.append(asdict(layer) | {"op": "mm_fp4", "layers": sorted(listing.layers[layer])})
+            add("mm_fp4", listing.layers[layer], partial(fp4_problems, layer, serving))
+        if "mm_fp4" in ops and not fp4_layers:
+            self._note("mm_fp4 has nothing to build: no linear layer is NVFP4")
         for experts in listing.experts:
             add("moe", ["experts"], partial(weight_problems, experts, serving))
         for attention, names in listing.attention.items():
@@ -84,7 +94,7 @@ class Job:
             self._note(note)
         for (op, reason), names in skipped.skipped.items():
             # An engine may run experts and attention on other kernels, so only asking for them makes a gap a failure.
-            if op in (ops or ["linear"]):
+            if op in (ops or ["linear"]) or (op == "linear" and "mm_fp4" in ops):
                 self.report.skipped.append({"layers": sorted(names), "reason": reason})
             elif op in wanted:
                 self._note(f"no kernel for {', '.join(sorted(names))}: {reason}")

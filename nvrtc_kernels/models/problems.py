@@ -8,6 +8,7 @@ from typing import Any
 from ..jit.target import Target
 from ..ops.attention.problem import MAX_LENGTH, AttentionProblem, MergeProblem
 from ..ops.linear.problem import LinearProblem
+from ..ops.mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from ..ops.moe.problem import MoeProblem
 from ..quant.formats import dtype_name
 from .attention import Attention
@@ -54,6 +55,13 @@ def weight_problems(layer: Layer | Experts, serving: Serving, target: Target) ->
             yield "linear", LinearProblem(layer.n, layer.k, layer.format, dtype, invariant)
         else:
             yield "moe", MoeProblem(**asdict(layer), dtype=dtype, batch_invariant=invariant)
+
+
+def fp4_problems(layer: Layer, serving: Serving, target: Target) -> Iterator[tuple[str, Any]]:
+    """nk.linear with an input_scale runs these same kernels."""
+    for dtype, invariant in product(serving.dtypes_for(target), {False, serving.batch_invariant}):
+        yield "mm_fp4", MmFp4Problem(layer.n, layer.k, dtype, invariant)
+        yield "fp4_quantize", QuantizeProblem(layer.k, dtype)
 
 
 def caches_of(layer: Attention, serving: Serving, fp8_kv: bool) -> list[tuple[int, bool]]:

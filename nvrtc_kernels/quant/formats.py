@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ..errors import UnsupportedError
+
 # Weights are packed in tiles of TILE_N rows by TILE_K columns; layout.py describes a tile's bytes.
 TILE_N = 16
 TILE_K = 64
@@ -68,6 +70,13 @@ def check_shape(n: int, k: int, format: Format) -> None:
     if k % format.k_multiple:
         raise ValueError(
             f"the weight's shape is {n} x {k}, but {format.name} needs K to be a multiple of {format.k_multiple}"
+        )
+
+
+def check_input_format(name: str) -> None:
+    if name != "nvfp4":
+        raise UnsupportedError(
+            f"input_scale asks for {name} activations, but only nvfp4 ones have a kernel; omit it to use 16 bits"
         )
 
 

@@ -8,14 +8,18 @@ from .formats import Format
 _MX_TOP = 254
 
 
+def move_signs(codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """NVFP4 codes and scales of the same value, with no negative scale."""
+    return (codes.unflatten(-1, (-1, 8)) ^ ((scales >> 7) * 0x88)[..., None]).flatten(-2), scales & 0x7F
+
+
 def recode_nvfp4(codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """E4M3 -> E5M3, the top bits of the fp16 value scale * 2^7, in which subnormal scales are normal.
 
     That leaves no bit for a sign and, in bf16, no zero. So both move into the block's codes.
     """
-    magnitudes = scales & 0x7F
-    blocks = codes.unflatten(-1, (-1, 8)) ^ ((scales >> 7) * 0x88)[..., None]
-    blocks = blocks * (magnitudes != 0)[..., None]
+    codes, magnitudes = move_signs(codes, scales)
+    blocks = codes.unflatten(-1, (-1, 8)) * (magnitudes != 0)[..., None]
     widened = (magnitudes.view(torch.float8_e4m3fn).float() * 128).half()
     return blocks.flatten(-2), (widened.view(torch.int16) >> 7).to(torch.uint8)
 

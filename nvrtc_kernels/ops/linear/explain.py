@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from ...errors import UnsupportedError
 from ...jit import driver
-from ...jit.target import gpu_target
-from ...quant.formats import dtype_name
+from ...jit.target import Target, gpu_target
+from ...quant.formats import check_input_format, dtype_name
+from ..mm_fp4 import plan as fp4_plan
+from ..mm_fp4.problem import MmFp4Problem
 from .plan import bucket_of, choose_tiling
 from .problem import LinearProblem
 
@@ -31,12 +33,31 @@ def explain_linear(
     dtype: object = "bf16",
     batch_invariant: bool = False,
     gpu: str | None = None,
+    input_scale: bool = False,
 ) -> Explanation:
-    """Plans a call without compiling it, for a named GPU or else for the current one."""
+    """Plans a call without compiling it, for a named GPU or else for the current one.
+
+    `input_scale` says whether the weight has one. A named GPU counts as one that has not been validated.
+    """
     target = driver.current_target() if gpu is None else gpu_target(gpu)
     try:
         problem = LinearProblem(n, k, format, dtype_name(dtype), batch_invariant)
+        if input_scale:
+            return _explain_w4a4(problem, target, rows, native=gpu is None and _gate_is_open())
         tiling = choose_tiling(problem, target, bucket_of(rows))
     except (UnsupportedError, ValueError) as error:
         return Explanation(False, str(error))
     return Explanation(True, "", tiling.variant(problem, target).program.name, repr(tiling), target.tested)
+
+
+def _gate_is_open() -> bool:
+    import torch
+
+    return fp4_plan.GATE.is_open(torch.cuda.current_device())
+
+
+def _explain_w4a4(layer: LinearProblem, target: Target, rows: int, native: bool) -> Explanation:
+    check_input_format(layer.format)
+    problem = MmFp4Problem(layer.n, layer.k, layer.dtype, layer.batch_invariant)
+    tiling = fp4_plan.choose_tiling(problem, target, rows, native)
+    return Explanation(True, "", tiling.program(problem, target).name, repr(tiling), target.tested)

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix, require_packed
 from ..arguments import check_tensor
+from ..mm_fp4 import linear as w4a4
 from ..moe.op import preload_experts
 from ..tracing import is_eager
 from .checks import check_input, check_out
 from .problem import LinearProblem
 from .reference import linear_reference
 from .runner import Runner
+
+_W4A4 = "w4a4"  # what the torch ops call the format of a weight with an input_scale
 
 
 @cache
@@ -33,6 +36,8 @@ def preload(
         preload_experts(w, w_down, activation, bool(batch_invariant))
     elif w._experts:
         raise ValueError("w is a stack of experts; nk.moe's kernels need both stacks: preload(w_up, w_down)")
+    elif w.device.type == "cuda" and w._w4a4:
+        w4a4.load_all(w._n, w._k, w._dtype, bool(batch_invariant), w.device.index)
     elif w.device.type == "cuda":
         _runner(w._n, w._k, w._format, w._dtype, bool(batch_invariant), w.device.index).load_all()
 
@@ -42,10 +47,12 @@ def linear(
 ) -> Tensor:
     """x @ W.T + bias for x of shape [..., K]. Sums, scale and bias are fp32, rounded once. Forward only.
 
+    If the weight was packed with an input_scale, x is quantised to NVFP4 first.
+
     A row's bits are the same in every call of up to 32 rows, and with `batch_invariant` in every call.
     """
     _check(x, w, bias, out)
-    arguments = (w._tiles, w._scales, bias, w._format, w._n, bool(batch_invariant))
+    arguments = (w._tiles, w._scales, bias, _W4A4 if w._w4a4 else w._format, w._n, bool(batch_invariant))
     if is_eager(x):
         return _run(x, *arguments, out)
     arguments = (*arguments[:2], None if bias is None else bias.detach(), *arguments[3:])
@@ -75,6 +82,8 @@ def _run(
     batch_invariant: bool,
     out: Tensor | None = None,
 ) -> Tensor:
+    if format == _W4A4 and not x.is_meta:
+        return w4a4.run(x, tiles, scales, bias, n, batch_invariant, out)
     if x.is_cuda:
         runner = _runner(n, x.shape[-1], format, x.dtype, batch_invariant, x.get_device())
         return runner.run(x, tiles, scales, bias, out)

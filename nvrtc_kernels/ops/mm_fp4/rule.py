@@ -8,14 +8,14 @@ from ...jit.target import Target
 from ...quant.formats import ceil_div
 from ..linear.tilings import blocks_per_sm, is_hopper
 from .problem import MmFp4Problem
-from .tiling import Tiling
+from .tilings import Skinny, Tiling, Wgmma
 
 TOKENS = (8, 16, 32)
 _PREFILL_ROWS = 4096
 
 
 @lru_cache(maxsize=1024)
-def skinny_tilings(problem: MmFp4Problem, target: Target, native: bool) -> tuple[Tiling, ...]:
+def skinny_tilings(problem: MmFp4Problem, target: Target, native: bool) -> tuple[Skinny, ...]:
     """One for each of TOKENS. All have the same split of K, and so give a row the same bits."""
     families = []
     for split in splits(target):
@@ -29,10 +29,12 @@ def skinny_tilings(problem: MmFp4Problem, target: Target, native: bool) -> tuple
 
 
 @lru_cache(maxsize=1024)
-def wide_tiling(problem: MmFp4Problem, target: Target, native: bool) -> Tiling:
+def wide_tilings(problem: MmFp4Problem, target: Target, native: bool) -> tuple[Tiling, ...]:
     """For so many rows that there is no need to split K beyond one team."""
+    if is_hopper(target):
+        return Wgmma(64), Wgmma(128), Wgmma(256)
     options = candidates(problem, target, native, TOKENS[-1], _PREFILL_ROWS, 1, 1)
-    return min(options, key=lambda tiling: cost(tiling, problem, target, _PREFILL_ROWS))
+    return (min(options, key=lambda tiling: cost(tiling, problem, target, _PREFILL_ROWS)),)
 
 
 def splits(target: Target) -> list[tuple[int, int]]:
@@ -42,9 +44,9 @@ def splits(target: Target) -> list[tuple[int, int]]:
 
 def candidates(
     problem: MmFp4Problem, target: Target, native: bool, tokens: int, rows: int, teams: int, cluster: int
-) -> Iterator[Tiling]:
+) -> Iterator[Skinny]:
     for tiles in (1, 2, 4, 8) if native else range(1, 11):
-        tiling = Tiling(tiles, tokens, teams, cluster, 2, 1, native)
+        tiling = Skinny(tiles, tokens, teams, cluster, 2, 1, native)
         wanted = blocks_per_sm(tiling.blocks(problem, rows), cluster, target)
         # cp.async refills a stage one step later than the copy engine does. On Turing, registers hold one stage.
         depths = (2,) if tiling.uses_copy_engine(target) or target.capability < 80 else (3, 2)
@@ -54,8 +56,17 @@ def candidates(
 
 def cost(tiling: Tiling, problem: MmFp4Problem, target: Target, rows: int) -> float:
     """About the cycles of the busiest SM."""
+    if isinstance(tiling, Wgmma):
+        waves = ceil_div(tiling.blocks(problem, rows), target.sms)
+        return 4000 + waves * (problem.spans * 16 * (tiling.tokens + 24) + 2000 + 24 * tiling.tokens)
     blocks = blocks_per_sm(tiling.blocks(problem, rows), tiling.cluster, target)
     waves, teams = ceil_div(blocks, tiling.resident), tiling.teams * tiling.resident
     steps = ceil_div(problem.spans, tiling.teams * tiling.cluster)
+    if tiling.native:
+        # Nothing here was measured. Memory is the limit, so this only keeps clear of the others: an SM's reads from L2,
+        # which count the scales that neighbours share, its MMAs, and one team's chain of steps.
+        reads = 2048 * (tiling.tiles + tiling.slabs(problem)) + 192 * tiling.tokens
+        step = max(reads / 16, 2 * tiling.tiles * tiling.tokens)
+        return blocks * tiling.teams * steps * step + waves * (500 * steps + 3000 / tiling.resident)
     step = tiling.tiles * (62 + tiling.tokens / 2) + 4 * tiling.tokens + 60
     return blocks * tiling.teams * steps * step * (1 + 0.8 / teams) + waves * (2000 + 800 * (tiling.cluster > 1))

@@ -14,11 +14,11 @@ from ...quant.formats import MAX_DIM, SLAB_ROWS, ceil_div, padded_row_bytes, swi
 from ...quant.packed import DTYPE_NAMES
 from ..arguments import span_bytes
 from ..linear.runner import _row_stride
-from .plan import GATE, QUANTIZE_THREADS, all_tilings, choose_tiling, quantize_programs
+from .plan import GATE, all_tilings, choose_tiling
 from .problem import MmFp4Problem, QuantizeProblem
-from .tiling import Tiling
+from .tilings import ELEMENTWISE_THREADS, Tiling, Wgmma, quantize_program, widen_program
 
-_Launch = tuple[Kernel, int, int]  # the kernel, its blocks, and the rows in a box of weights
+_Launch = tuple[Kernel, int, int, int]  # the kernel, its blocks, and the rows in a box of weights and of tokens
 _REMEMBERED_SIZES = 1024
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
@@ -39,13 +39,18 @@ class Runner:
         tiling = tiling or choose_tiling(self.problem, self.target, rows, self.native)
         if len(self._by_rows) >= _REMEMBERED_SIZES:
             self._by_rows.clear()
-        box_rows = 16 * tiling.tiles * tiling.uses_copy_engine(self.target)
-        launch = self._by_rows[rows] = self._load(tiling), tiling.blocks(self.problem, rows), box_rows
+        boxes = (
+            16 * tiling.tiles * tiling.uses_copy_engine(self.target),
+            min(rows, tiling.tokens) * isinstance(tiling, Wgmma),
+        )
+        launch = self._by_rows[rows] = self._load(tiling), tiling.blocks(self.problem, rows), *boxes
         return launch
 
     def _load(self, tiling: Tiling) -> Kernel:
         if tiling not in self._kernels:
             request = Request("mm_fp4", self.problem, self.target)
+            if isinstance(tiling, Wgmma) and not hasattr(self, "_widen"):
+                self._widen = Kernel(widen_program(self.problem, self.target), self.device, request)
             self._kernels[tiling] = Kernel(tiling.program(self.problem, self.target), self.device, request)
         return self._kernels[tiling]
 
@@ -66,7 +71,7 @@ class Runner:
         a_scales = a_scales.clone() if a_scales.data_ptr() % 4 else a_scales
         b_scales = b_scales.clone() if b_scales.data_ptr() % 16 else b_scales
         alpha = None if alpha is None else alpha.contiguous()
-        return self.launch(a, a_scales, b, b_scales, 0, alpha, None, None, out)
+        return self.launch(a, a_scales, b, b_scales, alpha, None, None, out)
 
     def launch(
         self,
@@ -74,18 +79,18 @@ class Runner:
         a_scales: Tensor,
         b: Tensor,
         b_scales: Tensor,
-        b_offset: int,
         alpha: Tensor | None,
         row_scales: Tensor | None,
         bias: Tensor | None,
         out: Tensor | None,
+        b_offset: int = 0,
     ) -> Tensor:
-        """For dense, aligned operands. The weights' codes start `b_offset` bytes into b."""
+        """For dense, aligned operands. The weights' codes start `b_offset` bytes into b, whatever its shape."""
         n, k = self.problem.n, self.problem.k
         m, shape = 2 * a.numel() // k, (*a.shape[:-1], n)
         if m == 0:
             return a.new_empty(shape, dtype=self._dtype) if out is None else out
-        kernel, blocks, box_rows = self._by_rows.get(m) or self.resolve(m)
+        kernel, blocks, b_box, a_box = self._by_rows.get(m) or self.resolve(m)
 
         y, y_stride = out, n
         if out is not None:
@@ -95,12 +100,28 @@ class Runner:
         if y is None:
             y = a.new_empty(shape, dtype=self._dtype)
 
-        codes = b.data_ptr() + b_offset
-        maps = (matrix_map(self.device, codes, n, k // 4, self._row_bytes // 2, box_rows),) if box_rows else ()
-        operands = a.data_ptr(), a_scales.data_ptr(), codes, b_scales.data_ptr(), _address(alpha), _address(row_scales)
+        stream = current_stream(self.device)
+        operands = (
+            a.data_ptr(),
+            a_scales.data_ptr(),
+            b.data_ptr() + b_offset,
+            b_scales.data_ptr(),
+            _address(alpha),
+            _address(row_scales),
+        )
+        maps: tuple[bytes, ...] = ()
+        if a_box:
+            width = 64 * ceil_div(k, 64)
+            wide = a.new_empty(m, width, dtype=torch.float16)
+            self._widen.launch(
+                ceil_div(m * width, 8 * ELEMENTWISE_THREADS), stream, (*operands[:2], wide.data_ptr(), m)
+            )
+            maps = (matrix_map(self.device, wide.data_ptr(), m, width, width, a_box),)
+        if b_box:
+            maps += (matrix_map(self.device, operands[2], n, k // 4, self._row_bytes // 2, b_box),)
         biases = (bias.data_ptr(), 0) if bias is not None and bias.dtype is torch.float32 else (0, _address(bias))
         rest = y.data_ptr(), y_stride, m, alpha is not None and alpha.numel() > 1
-        kernel.launch(blocks, current_stream(self.device), maps + operands + biases + rest)
+        kernel.launch(blocks, stream, maps + operands + biases + rest)
         return y if out is None or out is y else out.copy_(y)
 
 
@@ -111,13 +132,21 @@ class Quantizer:
     @cached_property
     def kernel(self) -> Kernel:
         target = driver.device_target(self.device)
-        (program,) = quantize_programs(self.problem, target)
-        return Kernel(program, self.device, Request("fp4_quantize", self.problem, target))
+        return Kernel(
+            quantize_program(self.problem, target), self.device, Request("fp4_quantize", self.problem, target)
+        )
 
     def run(
-        self, x: Tensor, scale: Tensor | None, inverse: bool, swizzled: bool, *, clear_padding: bool = True
+        self,
+        x: Tensor,
+        scale: Tensor | None,
+        inverse: bool,
+        swizzled: bool,
+        *,
+        scale_index: int = 0,
+        clear_padding: bool = True,
     ) -> tuple[Tensor, Tensor]:
-        """The global scale is the first element of `scale`."""
+        """The global scale is element `scale_index` of `scale`."""
         k = self.problem.k
         m = x.numel() // k
         if m > MAX_DIM:
@@ -133,8 +162,17 @@ class Quantizer:
         # A thread for each scale of a real row; then one for each word of the last slab, if that has padding rows.
         chunks = ceil_div(k, 64)
         threads = 4 * chunks * m + (SLAB_ROWS * chunks if clear_padding and rows > m else 0)
-        operands = x.data_ptr(), _address(scale), codes.data_ptr(), scales.data_ptr(), stride, m, inverse, swizzled
-        self.kernel.launch(ceil_div(threads, QUANTIZE_THREADS), current_stream(self.device), operands)
+        operands = (
+            x.data_ptr(),
+            _address(scale) + 4 * scale_index,
+            codes.data_ptr(),
+            scales.data_ptr(),
+            stride,
+            m,
+            inverse,
+            swizzled,
+        )
+        self.kernel.launch(ceil_div(threads, ELEMENTWISE_THREADS), current_stream(self.device), operands)
         return codes, scales
 
 
