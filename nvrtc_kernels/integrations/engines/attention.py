@@ -1,0 +1,105 @@
+"""The engines' FlashAttention calls on our kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import UnsupportedError
+from ...ops.attention.api import flash_attn_varlen_func, flash_attn_with_kvcache
+from ...ops.attention.problem import AttentionProblem
+from ...ops.attention.runner import preload
+from ...quant.formats import dtype_name
+from .engine import Engine
+
+FP8 = torch.float8_e4m3fn
+# Ours for an engine's argument, or None for one that cannot change the result. SGLang's names are ours.
+_SHARED = "cu_seqlens_q cu_seqlens_k max_seqlen_q seqused_k softmax_scale causal window_size softcap num_splits out"
+_SHARED += " q_descale k_descale v_descale return_softmax_lse"
+_NAMES: dict[str, str | None] = {name: name for name in _SHARED.split()}
+_NAMES |= dict.fromkeys(("max_seqlen_k", "scheduler_metadata"))
+_VLLM_NAMES = _NAMES | {"q_v": "qv", "block_table": "page_table", "s_aux": "sinks"}
+_VLLM_NAMES |= dict.fromkeys(("fa_version", "deterministic", "cp_rank", "cp_tot_seqused_k"))
+_SGLANG_NAMES = _NAMES | {name: name for name in ("qv", "page_table", "sinks", "cache_seqlens", "seqused_q")}
+_SGLANG_NAMES |= {"attention_chunk": "attention_chunk", "sm_margin": "sm_margin"}
+_SGLANG_NAMES |= dict.fromkeys(("ver", "pack_gqa", "cu_seqlens_k_new"))  # our default softmax is the faster one
+
+
+def vllm_varlen(q: Tensor, k: Tensor, v: Tensor, *, cp_world_size: int = 1, **given: Any) -> Any:
+    if cp_world_size != 1:
+        raise UnsupportedError("it interleaves keys among ranks (cp_world_size)")
+    options: dict[str, Any] = {"num_splits": 0}
+    options |= _translate(q, k, given, _VLLM_NAMES)
+    if options.get("softmax_scale") is None:  # vLLM's default leaves out q_v's size
+        options["softmax_scale"] = q.shape[-1] ** -0.5
+    return flash_attn_varlen_func(q, k, v, **options)
+
+
+def sglang_varlen(q: Tensor, k: Tensor, v: Tensor, **given: Any) -> Any:
+    return flash_attn_varlen_func(q, k, v, **_translate(q, k, given, _SGLANG_NAMES))
+
+
+def sglang_kvcache(q: Tensor, k_cache: Tensor, v_cache: Tensor, **given: Any) -> Any:
+    return flash_attn_with_kvcache(q, k_cache, v_cache, **_translate(q, k_cache, given, _SGLANG_NAMES))
+
+
+def _translate(q: Tensor, k: Tensor, given: dict[str, Any], names: dict[str, str | None]) -> dict[str, Any]:
+    options = {}
+    for name, value in given.items():
+        if name not in names:
+            if value is not None and not (isinstance(value, int | float) and value == 0):
+                raise UnsupportedError(f"it sets {name}")
+        elif ours := names[name]:
+            options[ours] = value
+    if k.dtype == FP8 and options.get("page_table") is None:
+        raise UnsupportedError("it is FP8 prefill without a cache, which FlashAttention multiplies natively")
+    # Engines pass descales for 16-bit tensors too, and FlashAttention ignores those.
+    if q.dtype != FP8:
+        options["q_descale"] = None
+    if k.dtype != FP8:
+        options["k_descale"] = options["v_descale"] = None
+    return options
+
+
+def attend(engine: Engine, ours: Callable[..., Any], theirs: Callable[..., Any], *tensors: Any, **given: Any) -> Any:
+    """Our checks come before any write, so a call that they refuse can still go to the engine."""
+    try:
+        return ours(*tensors, **(given | {"num_splits": 1} if engine.is_deterministic() else given))
+    except (UnsupportedError, TypeError, ValueError) as error:
+        engine.keeps("an attention call", error)
+    return theirs(*tensors, **given)
+
+
+def load(
+    engine: Engine,
+    sizes: tuple[int, int, int, int],  # heads, KV heads, and the head dims of K and V
+    dtype: torch.dtype,
+    *,
+    page_size: int = 0,
+    fp8: bool = False,
+    softcap: float | None = None,
+    absorbed: bool = False,
+) -> bool:
+    """Loads a layer's kernels. Returns whether it has any."""
+    what = "attention with {}/{} heads of {}/{}".format(*sizes) + f" and pages of {page_size}" * bool(page_size)
+    try:
+        # FP8 queries give bf16 unless the call has an `out`.
+        names = dict.fromkeys(map(dtype_name, (dtype, torch.bfloat16) if fp8 else (dtype,)))
+        problems = [AttentionProblem(*sizes, name, fp8, page_size, bool(softcap), absorbed) for name in names]
+    except ValueError as error:
+        engine.keeps(what, error)
+        return False
+    try:
+        for problem in problems:
+            load_problem(problem)
+    except UnsupportedError as error:
+        engine.keeps(what, error)
+        return False
+    engine.say(f"serves {what}")
+    return True
+
+
+def load_problem(problem: AttentionProblem) -> None:
+    if torch.cuda.is_available():
+        preload(problem, torch.cuda.current_device())

@@ -1,0 +1,60 @@
+"""Our attention where vLLM's FlashAttention backends call theirs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engines.attention import attend, load, vllm_varlen
+from ..engines.engine import require, wrap
+from .plugin import VLLM
+
+_BACKENDS = "vllm.v1.attention.backends"
+_LAYERS = "vllm.model_executor.layers.attention"
+_CALLERS = ("flash_attn", "flash_attn_diffkv", "mla.flashattn_mla", "mla.prefill.flash_attn")
+_PARAMETERS = "q k v max_seqlen_q cu_seqlens_q seqused_k q_v softmax_scale causal window_size block_table out s_aux ..."
+_PLAIN, _LATENT = f"{_BACKENDS}.flash_attn:FlashAttentionImpl", f"{_BACKENDS}.mla.flashattn_mla:FlashAttnMLAImpl"
+_FP8_CACHES = ("fp8", "fp8_e4m3")
+
+
+def install() -> None:
+    for module in _CALLERS:
+        wrap(f"{_BACKENDS}.{module}:flash_attn_varlen_func", _PARAMETERS, partial(attend, VLLM, vllm_varlen))
+    # A page size is known once a layer has its cache, which is before any graph is captured.
+    wrap(f"{_LAYERS}:Attention.bind_kv_cache", "self kv_cache", partial(_bind, require(_PLAIN)))
+    wrap(f"{_LAYERS}:MLAAttention.bind_kv_cache", "self kv_cache", partial(_bind_latent, require(_LATENT)))
+    wrap(f"{_PLAIN}.__init__", "self num_heads head_size num_kv_heads attn_type ...", _start_encoder)
+    prefill = f"{_BACKENDS}.mla.prefill.flash_attn:FlashAttnPrefillBackend.__init__"
+    wrap(prefill, "self num_heads qk_nope_head_dim qk_rope_head_dim v_head_dim ...", _start_latent_prefill)
+
+
+def _bind(kind: type, original: Callable[..., None], layer: Any, kv_cache: Tensor) -> None:
+    original(layer, kv_cache)
+    impl: Any = layer.impl
+    if isinstance(layer.impl, kind) and impl.alibi_slopes is None:
+        sizes = layer.num_heads, layer.num_kv_heads, layer.head_size, layer.head_size_v
+        fp8 = impl.kv_cache_dtype in _FP8_CACHES
+        load(VLLM, sizes, layer.dtype, page_size=kv_cache.shape[-2], fp8=fp8, softcap=impl.logits_soft_cap)
+
+
+def _bind_latent(kind: type, original: Callable[..., None], layer: Any, kv_cache: Tensor) -> None:
+    original(layer, kv_cache)
+    if isinstance(layer.impl, kind):  # it has no FP8 cache
+        sizes = layer.num_heads, 1, layer.qk_rope_head_dim, layer.kv_lora_rank
+        load(VLLM, sizes, kv_cache.dtype, page_size=kv_cache.shape[-2], absorbed=True)
+
+
+def _start_encoder(original: Callable[..., None], impl: Any, *arguments: Any, **options: Any) -> None:
+    original(impl, *arguments, **options)
+    if impl.attn_type in ("encoder", "encoder_only") and impl.alibi_slopes is None:  # these have no cache
+        sizes = impl.num_heads, impl.num_kv_heads, impl.head_size, impl.head_size
+        load(VLLM, sizes, torch.get_default_dtype(), softcap=impl.logits_soft_cap)
+
+
+def _start_latent_prefill(original: Callable[..., None], backend: Any, *arguments: Any, **options: Any) -> None:
+    original(backend, *arguments, **options)
+    head_dim = backend.qk_nope_head_dim + backend.qk_rope_head_dim
+    if load(VLLM, (backend.num_heads, backend.num_heads, head_dim, backend.v_head_dim), torch.get_default_dtype()):
+        backend.requires_v_padding = False  # only FlashAttention-2 needs V as wide as K
