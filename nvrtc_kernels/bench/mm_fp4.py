@@ -39,7 +39,9 @@ def measure(
     dtype = next(dtype for dtype, name in DTYPE_NAMES.items() if name == problem.dtype)
     b, b_scales = gaussian_operand(n, k, "cuda")
     nbytes = n * k * 9 // 16
-    weights = [{"b": b.clone().T, "b_descale": b_scales.clone().T} for _ in range(copies_for(nbytes))]
+    weights: list[dict[str, Any]] = [
+        {"b": b.clone().T, "b_descale": b_scales.clone().T} for _ in range(copies_for(nbytes))
+    ]
     alpha = torch.tensor([_GLOBAL_SCALE**-2 * k**-0.5], device="cuda")
     between = partial(torch.zeros(4096, dtype=dtype, device="cuda").add_, 1)
     floor, interleaved_floor = floor_us(nbytes), floor_us(nbytes, between) if interleaved else None

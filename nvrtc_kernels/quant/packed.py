@@ -183,7 +183,8 @@ def _unpickle(version: int, *fields: Any) -> PackedWeight:
     """Saved files name this function, so it keeps its name and its module. Format 2 adds the input_scale."""
     if version not in (1, 2):
         raise ValueError(f"this weight was saved in format {version}; this release reads formats 1 and 2")
-    weight, weight_scale, global_scale, format, dtype, input_scale = fields if version == 2 else (*fields, None)
+    weight, weight_scale, global_scale, format, dtype = fields[:5]
+    input_scale = fields[5] if version == 2 else None
     return pack_weight(weight, weight_scale, global_scale, format, dtype=dtype, input_scale=input_scale)
 
 

@@ -54,7 +54,7 @@ def parse_input_scale(given: object, stored: Checkpoint) -> torch.Tensor:
         if not listed:
             _checked(given, "input_scale")
         raise UnsupportedError("input_scale asks for quantised activations, which nk.moe lacks; omit it to use 16 bits")
-    distinct = _checked(given, "input_scale").unique()
+    distinct: torch.Tensor = _checked(given, "input_scale").unique()
     if len(distinct) > 1:
         raise ValueError(
             f"input_scale has values from {float(distinct[0]):g} to {float(distinct[-1]):g}, but rows that share an "

@@ -27,8 +27,8 @@ TIMED_ROWS = (1, 9, 16)
 
 
 def compare(device: int) -> Iterator[Comparison]:
-    for case in CHECKED:
-        yield from _compare_layer(device, *case, timed=False)
+    for n, k, dtype, rows, scales in CHECKED:
+        yield from _compare_layer(device, n, k, dtype, rows, scales, timed=False)
     for n, k in TIMED:
         yield from _compare_layer(device, n, k, torch.bfloat16, TIMED_ROWS, (0x60, _NAN), timed=True)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ...errors import UnsupportedError
 from ...jit import driver
+from ...jit.gate import TESTED
 from ...jit.target import Target, gpu_target
 from ...quant.formats import check_input_format, dtype_name
 from ..mm_fp4 import plan as fp4_plan
@@ -37,27 +38,22 @@ def explain_linear(
 ) -> Explanation:
     """Plans a call without compiling it, for a named GPU or else for the current one.
 
-    `input_scale` says whether the weight has one. A named GPU counts as one that has not been validated.
+    `input_scale` says whether the weight has one.
     """
     target = driver.current_target() if gpu is None else gpu_target(gpu)
     try:
         problem = LinearProblem(n, k, format, dtype_name(dtype), batch_invariant)
         if input_scale:
-            return _explain_w4a4(problem, target, rows, native=gpu is None and _gate_is_open())
+            return _explain_w4a4(problem, target, rows, fp4_plan.GATE.is_open_for(gpu))
         tiling = choose_tiling(problem, target, bucket_of(rows))
     except (UnsupportedError, ValueError) as error:
         return Explanation(False, str(error))
     return Explanation(True, "", tiling.variant(problem, target).program.name, repr(tiling), target.tested)
 
 
-def _gate_is_open() -> bool:
-    import torch
-
-    return fp4_plan.GATE.is_open(torch.cuda.current_device())
-
-
 def _explain_w4a4(layer: LinearProblem, target: Target, rows: int, native: bool) -> Explanation:
     check_input_format(layer.format)
     problem = MmFp4Problem(layer.n, layer.k, layer.dtype, layer.batch_invariant)
     tiling = fp4_plan.choose_tiling(problem, target, rows, native)
-    return Explanation(True, "", tiling.program(problem, target).name, repr(tiling), target.tested)
+    tested = TESTED if native else target.tested
+    return Explanation(True, "", tiling.program(problem, target).name, repr(tiling), tested)

@@ -1,7 +1,6 @@
 """nk.linear: the argument checks, the eager path, and the torch ops that tracing sees."""
 
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix, require_p
 from ..arguments import check_tensor
 from ..mm_fp4 import linear as w4a4
 from ..moe.op import preload_experts
-from ..tracing import is_eager
+from ..tracing import define_op_with_out, is_eager
 from .checks import check_input, check_out
 from .problem import LinearProblem
 from .reference import linear_reference
@@ -97,17 +96,5 @@ def _shape_only(
     return x.new_empty((*x.shape[:-1], n))
 
 
-def _run_out(*arguments: Any) -> None:
-    _run(*arguments)
-
-
-# The kernel is chosen by M inside the op, so one compiled graph serves every M.
 _INPUTS = "Tensor x, Tensor tiles, Tensor scales, Tensor? bias, str format, int n, bool batch_invariant"
-_library = torch.library.Library("nvrtc_kernels", "FRAGMENT")
-_library.define(f"linear({_INPUTS}) -> Tensor")
-_library.define(f"linear_out({_INPUTS}, Tensor(a!) out) -> ()")
-for _key in ("CPU", "CUDA"):
-    _library.impl("linear", _run, _key)
-    _library.impl("linear_out", _run_out, _key)
-torch.library.register_fake("nvrtc_kernels::linear", _shape_only, lib=_library)
-torch.library.register_fake("nvrtc_kernels::linear_out", lambda *_: None, lib=_library)
+define_op_with_out("linear", _INPUTS, _run, _shape_only)

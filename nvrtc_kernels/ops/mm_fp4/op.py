@@ -1,7 +1,5 @@
 """nk.mm_fp4: the argument checks, the eager path, and the torch ops that tracing sees."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from ...errors import UnsupportedError
 from ...quant.formats import FORMATS, SLAB_ROWS, check_shape, swizzled_shape
 from ...quant.packed import DTYPE_NAMES
 from ..arguments import check_tensor, require_distinct_elements, require_tensor
-from ..tracing import is_eager
+from ..tracing import define_op_with_out, is_eager
 from .reference import mm_reference
 from .rule import TOKENS
 from .runner import runner_for
@@ -154,16 +152,5 @@ def _shape_only(
     return a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
 
 
-def _run_out(*arguments: Any) -> None:
-    _run(*arguments)
-
-
 _INPUTS = "Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, Tensor? alpha, ScalarType dtype, bool batch_invariant"
-_library = torch.library.Library("nvrtc_kernels", "FRAGMENT")
-_library.define(f"mm_fp4({_INPUTS}) -> Tensor")
-_library.define(f"mm_fp4_out({_INPUTS}, Tensor(a!) out) -> ()")
-for _key in ("CPU", "CUDA"):
-    _library.impl("mm_fp4", _run, _key)
-    _library.impl("mm_fp4_out", _run_out, _key)
-torch.library.register_fake("nvrtc_kernels::mm_fp4", _shape_only, lib=_library)
-torch.library.register_fake("nvrtc_kernels::mm_fp4_out", lambda *_: None, lib=_library)
+define_op_with_out("mm_fp4", _INPUTS, _run, _shape_only)

@@ -7,7 +7,7 @@ from ...errors import UnsupportedError
 from ...quant.formats import swizzled_shape
 from ...quant.packed import DTYPE_NAMES
 from ..arguments import require_tensor
-from ..tracing import is_eager
+from ..tracing import define_op, is_eager
 from .reference import quantize_reference
 from .runner import quantizer_for
 
@@ -84,8 +84,5 @@ def _shape_only(x: Tensor, scale: Tensor | None, inverse: bool, swizzled: bool) 
     return codes, codes.new_empty(swizzled_shape(*scales) if swizzled else scales)
 
 
-_library = torch.library.Library("nvrtc_kernels", "FRAGMENT")
-_library.define("fp4_quantize(Tensor x, Tensor? scale, bool inverse, bool swizzled) -> (Tensor, Tensor)")
-for _key in ("CPU", "CUDA"):
-    _library.impl("fp4_quantize", _run, _key)
-torch.library.register_fake("nvrtc_kernels::fp4_quantize", _shape_only, lib=_library)
+_SIGNATURE = "(Tensor x, Tensor? scale, bool inverse, bool swizzled) -> (Tensor, Tensor)"
+define_op("fp4_quantize", _SIGNATURE, _run, _shape_only)

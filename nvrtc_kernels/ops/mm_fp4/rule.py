@@ -1,8 +1,9 @@
-"""Which tiling a layer gets: the candidate with the lowest estimate of its time."""
+"""Which tilings a layer gets: the candidates with the lowest estimates of their time."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from math import gcd
 
 from ...jit.target import Target
 from ...quant.formats import ceil_div
@@ -17,24 +18,25 @@ _PREFILL_ROWS = 4096
 @lru_cache(maxsize=1024)
 def skinny_tilings(problem: MmFp4Problem, target: Target, native: bool) -> tuple[Skinny, ...]:
     """One for each of TOKENS. All have the same split of K, and so give a row the same bits."""
+
+    def time(tiling: Skinny) -> float:
+        return cost(tiling, problem, target, tiling.tokens)
+
     families = []
     for split in splits(target):
         options = [list(candidates(problem, target, native, tokens, tokens, *split)) for tokens in TOKENS]
         if all(options):
-            families.append(tuple(min(each, key=lambda t: cost(t, problem, target, t.tokens)) for each in options))
-    weights = (1, 1, 0.25)
-    return min(
-        families, key=lambda f: sum(w * cost(t, problem, target, t.tokens) for w, t in zip(weights, f, strict=True))
-    )
+            families.append(tuple(min(each, key=time) for each in options))
+    return min(families, key=lambda family: time(family[0]) + time(family[1]) + time(family[2]) / 4)
 
 
 @lru_cache(maxsize=1024)
 def wide_tilings(problem: MmFp4Problem, target: Target, native: bool) -> tuple[Tiling, ...]:
     """For so many rows that there is no need to split K beyond one team."""
     if is_hopper(target):
-        return Wgmma(64), Wgmma(128), Wgmma(256)
+        return Wgmma(64), Wgmma(128)
     options = candidates(problem, target, native, TOKENS[-1], _PREFILL_ROWS, 1, 1)
-    return (min(options, key=lambda tiling: cost(tiling, problem, target, _PREFILL_ROWS)),)
+    return (min(options, key=partial(cost, problem=problem, target=target, rows=_PREFILL_ROWS)),)
 
 
 def splits(target: Target) -> list[tuple[int, int]]:
@@ -45,7 +47,8 @@ def splits(target: Target) -> list[tuple[int, int]]:
 def candidates(
     problem: MmFp4Problem, target: Target, native: bool, tokens: int, rows: int, teams: int, cluster: int
 ) -> Iterator[Skinny]:
-    for tiles in (1, 2, 4, 8) if native else range(1, 11):
+    # The native kernel has time to spare on each SM, so an even grid is not worth a block that straddles two slabs.
+    for tiles in (1, 2, 4, 8) if native else range(1, 13):
         tiling = Skinny(tiles, tokens, teams, cluster, 2, 1, native)
         wanted = blocks_per_sm(tiling.blocks(problem, rows), cluster, target)
         # cp.async refills a stage one step later than the copy engine does. On Turing, registers hold one stage.
@@ -55,18 +58,22 @@ def candidates(
 
 
 def cost(tiling: Tiling, problem: MmFp4Problem, target: Target, rows: int) -> float:
-    """About the cycles of the busiest SM."""
+    """The busiest SM's cycles. Only the native kernel's constants were not fitted to timings on Hopper."""
+    grid = tiling.blocks(problem, rows)
     if isinstance(tiling, Wgmma):
-        waves = ceil_div(tiling.blocks(problem, rows), target.sms)
-        return 4000 + waves * (problem.spans * 16 * (tiling.tokens + 24) + 2000 + 24 * tiling.tokens)
-    blocks = blocks_per_sm(tiling.blocks(problem, rows), tiling.cluster, target)
+        return 4000 + ceil_div(grid, target.sms) * (problem.spans * (1320 + 9 * tiling.tokens) + 7000)
+    blocks = blocks_per_sm(grid, tiling.cluster, target)
     waves, teams = ceil_div(blocks, tiling.resident), tiling.teams * tiling.resident
-    steps = ceil_div(problem.spans, tiling.teams * tiling.cluster)
+    spans, steps = problem.spans / tiling.cluster, ceil_div(problem.spans, tiling.teams * tiling.cluster)
+    parts = tiling.tiles + (tiling.tiles + 8 - gcd(tiling.tiles, 8)) / 8  # a block reads whole slabs of scales
     if tiling.native:
-        # Nothing here was measured. Memory is the limit, so this only keeps clear of the others: an SM's reads from L2,
-        # which count the scales that neighbours share, its MMAs, and one team's chain of steps.
-        reads = 2048 * (tiling.tiles + tiling.slabs(problem)) + 192 * tiling.tokens
-        step = max(reads / 16, 2 * tiling.tiles * tiling.tokens)
+        # Device memory is the limit, so this only keeps clear of the others: an SM's reads from L2 at 16 bytes a cycle,
+        # its MMAs, and one team's chain of steps.
+        step = max(128 * parts + 12 * tiling.tokens, 2 * tiling.tiles * tiling.tokens)
         return blocks * tiling.teams * steps * step + waves * (500 * steps + 3000 / tiling.resident)
-    step = tiling.tiles * (62 + tiling.tokens / 2) + 4 * tiling.tokens + 60
-    return blocks * tiling.teams * steps * step * (1 + 0.8 / teams) + waves * (2000 + 800 * (tiling.cluster > 1))
+    step = tiling.tiles * (43 + 3.2 * tiling.tokens) + 4 * tiling.tokens + 30  # the tiles share the tokens' decoding
+    arithmetic = blocks * (spans + tiling.teams * steps) / 2 * step * (1 + 0.45 / teams)
+    reading = grid / target.sms * spans * parts * 94
+    ramp = tiling.tiles * (235 * teams + 3 * tiling.teams * tiling.tokens)  # the first stages, and adding the sums
+    latency = 290 * steps * waves + 4200 * (waves - 1) / tiling.resident + 1000 * (tiling.cluster > 1)
+    return float((arithmetic**4 + reading**4) ** 0.25) + ramp + latency

@@ -18,7 +18,7 @@ from .plan import GATE, all_tilings, choose_tiling
 from .problem import MmFp4Problem, QuantizeProblem
 from .tilings import ELEMENTWISE_THREADS, Tiling, Wgmma, quantize_program, widen_program
 
-_Launch = tuple[Kernel, int, int, int]  # the kernel, its blocks, and the rows in a box of weights and of tokens
+_Launch = tuple[Kernel, int, Tiling]  # with the number of blocks
 _REMEMBERED_SIZES = 1024
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
@@ -39,11 +39,7 @@ class Runner:
         tiling = tiling or choose_tiling(self.problem, self.target, rows, self.native)
         if len(self._by_rows) >= _REMEMBERED_SIZES:
             self._by_rows.clear()
-        boxes = (
-            16 * tiling.tiles * tiling.uses_copy_engine(self.target),
-            min(rows, tiling.tokens) * isinstance(tiling, Wgmma),
-        )
-        launch = self._by_rows[rows] = self._load(tiling), tiling.blocks(self.problem, rows), *boxes
+        launch = self._by_rows[rows] = self._load(tiling), tiling.blocks(self.problem, rows), tiling
         return launch
 
     def _load(self, tiling: Tiling) -> Kernel:
@@ -63,15 +59,17 @@ class Runner:
     ) -> Tensor:
         """nk.mm_fp4's operands: b is [K / 2, N], and the scales are dense in memory."""
         if b.stride() != (1, self._row_bytes) or b.data_ptr() % 16 or self.problem.k % 32:
-            padded = b.new_zeros(self.problem.n, self._row_bytes, dtype=torch.uint8)
-            padded[:, : len(b)] = b.view(torch.uint8).T
-            b = padded
-        if not a.is_contiguous() or a.data_ptr() % 8:
-            a = a.view(torch.uint8).clone(memory_format=torch.contiguous_format)
-        a_scales = a_scales.clone() if a_scales.data_ptr() % 4 else a_scales
+            b = self._padded(b.T)
+        a_scales = a_scales.clone() if a_scales.data_ptr() % 16 else a_scales
         b_scales = b_scales.clone() if b_scales.data_ptr() % 16 else b_scales
         alpha = None if alpha is None else alpha.contiguous()
         return self.launch(a, a_scales, b, b_scales, alpha, None, None, out)
+
+    def _padded(self, codes: Tensor) -> Tensor:
+        """A copy whose rows are 16-byte aligned."""
+        padded = codes.new_zeros((*codes.shape[:-1], self._row_bytes), dtype=torch.uint8)
+        padded[..., : codes.shape[-1]] = codes.view(torch.uint8)
+        return padded
 
     def launch(
         self,
@@ -85,12 +83,14 @@ class Runner:
         out: Tensor | None,
         b_offset: int = 0,
     ) -> Tensor:
-        """For dense, aligned operands. The weights' codes start `b_offset` bytes into b, whatever its shape."""
+        """All but a and out are dense and aligned. The weights' codes start `b_offset` bytes into b."""
         n, k = self.problem.n, self.problem.k
         m, shape = 2 * a.numel() // k, (*a.shape[:-1], n)
         if m == 0:
             return a.new_empty(shape, dtype=self._dtype) if out is None else out
-        kernel, blocks, b_box, a_box = self._by_rows.get(m) or self.resolve(m)
+        kernel, blocks, tiling = self._by_rows.get(m) or self.resolve(m)
+        if not a.is_contiguous() or a.data_ptr() % 16 or k % 32:
+            a = self._padded(a)
 
         y, y_stride = out, n
         if out is not None:
@@ -100,25 +100,18 @@ class Runner:
         if y is None:
             y = a.new_empty(shape, dtype=self._dtype)
 
-        stream = current_stream(self.device)
-        operands = (
-            a.data_ptr(),
-            a_scales.data_ptr(),
-            b.data_ptr() + b_offset,
-            b_scales.data_ptr(),
-            _address(alpha),
-            _address(row_scales),
-        )
+        stream, codes = current_stream(self.device), b.data_ptr() + b_offset
+        operands = a.data_ptr(), a_scales.data_ptr(), codes, b_scales.data_ptr(), _address(alpha), _address(row_scales)
         maps: tuple[bytes, ...] = ()
-        if a_box:
-            width = 64 * ceil_div(k, 64)
-            wide = a.new_empty(m, width, dtype=torch.float16)
-            self._widen.launch(
-                ceil_div(m * width, 8 * ELEMENTWISE_THREADS), stream, (*operands[:2], wide.data_ptr(), m)
-            )
-            maps = (matrix_map(self.device, wide.data_ptr(), m, width, width, a_box),)
-        if b_box:
-            maps += (matrix_map(self.device, operands[2], n, k // 4, self._row_bytes // 2, b_box),)
+        if tiling.uses_copy_engine(self.target):  # whose maps count in units of 16 bits
+            source, width, stride = a, k // 4, self._row_bytes // 2
+            b_map = matrix_map(self.device, codes, n, width, stride, 16 * tiling.tiles)
+            if isinstance(tiling, Wgmma):
+                width = stride = 64 * ceil_div(k, 64)
+                source = a.new_empty(m, width, dtype=torch.float16)
+                grid = ceil_div(m * width, 8 * ELEMENTWISE_THREADS)
+                self._widen.launch(grid, stream, (*operands[:2], source.data_ptr(), m))
+            maps = matrix_map(self.device, source.data_ptr(), m, width, stride, min(m, tiling.tokens)), b_map
         biases = (bias.data_ptr(), 0) if bias is not None and bias.dtype is torch.float32 else (0, _address(bias))
         rest = y.data_ptr(), y_stride, m, alpha is not None and alpha.numel() > 1
         kernel.launch(blocks, stream, maps + operands + biases + rest)

@@ -43,16 +43,17 @@ class Skinny:
 
     def shared_bytes(self, problem: MmFp4Problem) -> int:
         fragments = self.tiles * self.tokens // 8
-        rings = self.teams * self.stages * (self.tiles + self.slabs(problem)) * _PART_BYTES
+        stage = (self.tiles + self.slabs(problem)) * _PART_BYTES + _round_up(192 * self.tokens)
         sums = 4 * self.teams * fragments * _FRAGMENT_BYTES
         inbox = ceil_div(fragments, self.cluster) * self.cluster * _FRAGMENT_BYTES if self.cluster > 1 else 0
-        return max(rings, sums) + inbox + _epilogue_bytes(self) + 8 * self.teams * self.stages + 32
+        rest = inbox + _epilogue_bytes(self) + 8 * self.teams * self.stages + 16
+        return _round_up(max(self.teams * self.stages * stage, sums)) + _round_up(rest)
 
     def _registers(self, problem: MmFp4Problem, target: Target) -> int:
         """An estimate."""
-        registers = 36 + self.tiles * self.tokens // 2 + self.tiles + self.tokens * (1 if self.native else 2)
+        registers = 36 + self.tiles * self.tokens // 2 + self.tiles + self.tokens * 9 // 8
         if not self.uses_copy_engine(target):
-            registers += 8 + (6 * (self.tiles + self.slabs(problem)) if target.capability < 80 else self.tiles)
+            registers += 8 + (6 * (self.tiles + self.slabs(problem) + 3) if target.capability < 80 else self.tiles)
         return registers
 
     def fits(self, problem: MmFp4Problem, target: Target) -> bool:
@@ -73,7 +74,7 @@ class Skinny:
             template="mm_fp4/skinny.cu.j2",
             params=params | _common(problem) | {"n": problem.n} | ({"bounded_waits": True} if self.native else {}),
             target=target,
-            arguments=(_TENSOR_MAP,) * copy_engine + (_OPERANDS,),
+            arguments=(_TENSOR_MAP, _TENSOR_MAP) * copy_engine + (_OPERANDS,),
             threads=128 * self.teams,
             shared_bytes=shared_bytes,
             overlap=copy_engine,
@@ -133,6 +134,11 @@ def _elementwise(kernel: str, problem: QuantizeProblem, target: Target, argument
         threads=ELEMENTWISE_THREADS,
         overlap=is_hopper(target),
     )
+
+
+def _round_up(size: int) -> int:
+    """To the alignment of a swizzled box."""
+    return ceil_div(size, 1024) * 1024
 
 
 def _epilogue_bytes(tiling: Tiling) -> int:
