@@ -37,7 +37,7 @@ def bench(
     op: Annotated[str, typer.Option(help="linear, moe, attention or mm_fp4.")] = "linear",
     case: Annotated[
         list[str] | None,
-        typer.Option(help="For moe, a model. For attention: prefill, long-prefill or decode. Default: all."),
+        typer.Option(help="For moe, a model. For attention: prefill, long-prefill, decode or corners. Default: all."),
     ] = None,
     shape: Annotated[list[str] | None, typer.Option(metavar="NxK", help="Default: Qwen3.8-27B's NVFP4 layers.")] = None,
     format: Annotated[list[str] | None, typer.Option(help="Default: nvfp4.")] = None,
@@ -62,17 +62,15 @@ def bench(
     counts = [int(n) if n.isdecimal() else 0 for n in split_commas([_DEFAULT_ROWS[op] if rows is None else rows])]
     if not counts or not all(1 <= count <= MAX_ROWS for count in counts):
         raise ValueError(f"--rows takes numbers from 1 to {MAX_ROWS}, such as 1,9,16, not {rows!r}")
-    formats, options = [each.lower() for each in split_commas(format) or ["nvfp4"]], {"host": host}
+    formats = [each.lower() for each in split_commas(format) or ["nvfp4"]]
+    options = {"host": host, "interleaved": interleaved}
     if op == "attention":
         pending = _attention(split_commas(case), dtype_name(dtype), host)
     elif op == "moe":
-        options["interleaved"] = interleaved
         pending = _moe(split_commas(case), formats, dtype_name(dtype), batch_invariant, counts, options)
     elif op == "mm_fp4":
-        options["interleaved"] = interleaved
         pending = _mm_fp4(split_commas(shape), dtype_name(dtype), batch_invariant, counts, options)
     else:
-        options["interleaved"] = interleaved
         pending = _linear(split_commas(shape), formats, dtype_name(dtype), batch_invariant, counts, options)
     if plot and not importlib.util.find_spec("matplotlib"):
         raise KernelError("--plot needs matplotlib: pip install matplotlib")

@@ -14,7 +14,7 @@ from nvrtc_kernels.jit.target import GPUS, gpu_target
 from nvrtc_kernels.jit.upkeep import resources
 from nvrtc_kernels.ops.attention.plan import choose_tiling, merge_programs, plan, programs
 from nvrtc_kernels.ops.attention.problem import AttentionProblem, MergeProblem
-from nvrtc_kernels.ops.linear.tilings import register_budget
+from nvrtc_kernels.ops.hardware import register_budget
 
 LAYERS = {
     "llama": {"heads": 32, "kv_heads": 8, "head_dim": 128, "value_dim": 128, "page_size": 16},

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from oracle import FORMATS, Weight, assert_rounded, poisoned, random_weight
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.ops.linear.runner import _row_stride
+from nvrtc_kernels.ops.arguments import row_stride_of
 
 # One in each kernel family, on every architecture.
 ROWS = (3, 16, 40, 1100)
@@ -170,14 +170,14 @@ def test_a_row_stride_describes_the_tensor_exactly(dimensions):
     shape, strides = zip(*dimensions, strict=True)
     addresses = torch.arange(200).as_strided(shape, strides)
     rows = addresses.reshape(-1, shape[-1])
-    if stride := _row_stride(addresses):
+    if stride := row_stride_of(addresses):
         assert torch.equal(rows, torch.arange(len(rows))[:, None] * stride + torch.arange(shape[-1]))
         assert rows.unique().numel() == rows.numel()
 
 
 def test_evenly_spaced_rows_need_no_copy():
-    assert _row_stride(torch.empty(4, 3, 40)[..., :16]) == 40
-    assert _row_stride(torch.empty(4, 3, 40)[:, -1:, :16]) == 120
+    assert row_stride_of(torch.empty(4, 3, 40)[..., :16]) == 40
+    assert row_stride_of(torch.empty(4, 3, 40)[:, -1:, :16]) == 120
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from nvrtc_kernels.jit.cache import Slot
 from nvrtc_kernels.jit.request import Request
 from nvrtc_kernels.jit.target import SHARED_BYTES, Target, gpu_target
 from nvrtc_kernels.jit.upkeep import resources
-from nvrtc_kernels.ops.linear.tilings import register_budget
+from nvrtc_kernels.ops.hardware import register_budget
 from nvrtc_kernels.ops.moe.plan import MAX_TOKENS, MAX_TOP_K, all_plans, choose_plan, programs, tokens_per_pass
 from nvrtc_kernels.ops.moe.problem import MoeProblem
 

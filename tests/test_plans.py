@@ -11,9 +11,9 @@ import nvrtc_kernels as nk
 from nvrtc_kernels.jit.cache import Slot
 from nvrtc_kernels.jit.target import GPUS, SHARED_BYTES, Target, gpu_target
 from nvrtc_kernels.jit.upkeep import resources
+from nvrtc_kernels.ops.hardware import register_budget
 from nvrtc_kernels.ops.linear.plan import MAX_ROWS, all_tilings, bucket_of, choose_tiling, programs
 from nvrtc_kernels.ops.linear.problem import LinearProblem
-from nvrtc_kernels.ops.linear.tilings import register_budget
 
 FAMILIES = {"sm_75": 40, "sm_80": 108, "sm_89": 128, "sm_90a": 132, "sm_100a": 148, "sm_120a": 188}
 problems = st.builds(

@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 from pathlib import Path
 
 import pytest
@@ -120,7 +121,8 @@ def test_reload_keeps_addresses_and_a_refused_one_changes_nothing():
 def test_saving_and_copying_keep_the_value(format):
     w, file = random_weight(130, 160, format).pack(torch.float16), io.BytesIO()
     torch.save(w, file)
-    for twin in (torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(w)):
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for twin in (saved, copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
         assert (twin.format, twin.dtype) == (format, torch.float16)
         assert torch.equal(nk.dequantize(twin), nk.dequantize(w))
 

@@ -16,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..errors import KernelError
 from ..ops.attention import api
+from ..quant.packed import TORCH_DTYPES
 from .attention_cases import Case
 from .floor import floor_us
 from .timing import graph_us, host_us
@@ -136,7 +137,7 @@ def time_call(call: Contender, case: Case) -> float:
 def measure(case: Case, dtype: str, *, host: bool = False) -> Cell:
     """Checks, then times, every contender."""
     torch.manual_seed(0)
-    work = Workload(case, torch.bfloat16 if dtype == "bf16" else torch.float16)
+    work = Workload(case, TORCH_DTYPES[dtype])
     contenders = {"ours": work.flash(api), **work.peers(), "ours, ver=3": work.flash(api, ver=3)}
     contenders |= {f"ours, pages of {size}": work.paged(size) for size in case.page_sizes}
     cell = Cell(case.name, dtype, case.flops, {}, {}, {})

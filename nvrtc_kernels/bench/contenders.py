@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..ops.linear.op import linear
 from ..ops.linear.problem import LinearProblem
-from ..quant.packed import DTYPE_NAMES, PackedWeight, dequantize, pack_weight
+from ..quant.packed import TORCH_DTYPES, PackedWeight, dequantize, pack_weight
 from ..quant.quantize import quantize
 from .timing import copies_for
 
@@ -21,7 +21,7 @@ Layer = Callable[[Tensor], Tensor]
 class Workload:
     def __init__(self, problem: LinearProblem) -> None:
         self.n, self.k, self.format = n, k, format = problem.n, problem.k, problem.format
-        self.dtype = dtype = next(dtype for dtype, name in DTYPE_NAMES.items() if name == problem.dtype)
+        self.dtype = dtype = TORCH_DTYPES[problem.dtype]
         self.stored = quantize(torch.randn(n, k, dtype=dtype, device="cuda").mul_(k**-0.5), format)
         self.nbytes = self.stored[0].nbytes + self.stored[1].nbytes
         self.packed = pack_weight(*self.stored, format, dtype=dtype)

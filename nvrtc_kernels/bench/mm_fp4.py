@@ -15,7 +15,7 @@ from ..ops.mm_fp4.op import mm_fp4
 from ..ops.mm_fp4.problem import MmFp4Problem
 from ..ops.mm_fp4.quantize import fp4_quantize
 from ..ops.mm_fp4.reference import mm_reference
-from ..quant.packed import DTYPE_NAMES
+from ..quant.packed import TORCH_DTYPES
 from .contenders import relative_error
 from .floor import floor_us
 from .linear import Cell, time_layers
@@ -36,7 +36,7 @@ def measure(
     """Checks, then times, every contender at each number of rows. Quantising the activations is not timed."""
     torch.manual_seed(0)
     n, k = problem.n, problem.k
-    dtype = next(dtype for dtype, name in DTYPE_NAMES.items() if name == problem.dtype)
+    dtype = TORCH_DTYPES[problem.dtype]
     b, b_scales = gaussian_operand(n, k, "cuda")
     nbytes = n * k * 9 // 16
     weights: list[dict[str, Any]] = [

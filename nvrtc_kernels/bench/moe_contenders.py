@@ -20,7 +20,7 @@ from ..ops.moe.problem import MoeProblem
 from ..ops.moe.tilings import sum_blocks, sum_program
 from ..quant.checkpoint import Checkpoint, parse
 from ..quant.formats import ceil_div
-from ..quant.packed import DTYPE_NAMES, PackedWeight, pack_weight
+from ..quant.packed import TORCH_DTYPES, PackedWeight, pack_weight
 from ..quant.quantize import quantize
 from .contenders import humming_layers
 from .timing import ROTATED_BYTES, copies_for
@@ -45,7 +45,7 @@ class Batch:
 class Workload:
     def __init__(self, problem: MoeProblem) -> None:
         self.problem = problem
-        self.dtype = next(dtype for dtype, name in DTYPE_NAMES.items() if name == problem.dtype)
+        self.dtype = TORCH_DTYPES[problem.dtype]
         self.stored = self._random_stack(problem.up), self._random_stack(problem.down)
         self.nbytes = sum(stack.weight.nbytes + stack.weight_scale.nbytes for stack in self.stored)
         packed = [pack_weight(*stack.tensors(), stack.format.name, dtype=self.dtype) for stack in self.stored]

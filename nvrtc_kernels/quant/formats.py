@@ -52,6 +52,16 @@ def get_format(name: str) -> Format:
     return FORMATS[name]
 
 
+def check_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, not {value!r}")
+
+
 def dtype_name(dtype: object) -> str:
     """One of DTYPES, from a torch dtype or any usual spelling."""
     name = str(dtype).lower().removeprefix("torch.")

@@ -11,6 +11,7 @@ from .formats import get_format
 from .w4a4 import empty_bytes, parse_input_scale, read_bytes, write_bytes
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+TORCH_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 Scale = torch.Tensor | float
 
 
@@ -165,8 +166,8 @@ class PackedWeight:
 
     def __reduce__(self) -> tuple[Any, ...]:
         stored = self._checkpoint()
-        # Plain pickle cannot read torch's 8-bit floats back, so the scales stay bytes.
-        fields = stored.tensors()[0], stored.weight_scale, stored.global_scale, self._format, self._dtype
+        # Plain pickle cannot read torch's 8-bit floats back, so codes and scales stay bytes.
+        fields = stored.weight, stored.weight_scale, stored.global_scale, self._format, self._dtype
         return _unpickle, (2, *fields, self._input_scale()) if self._w4a4 else (1, *fields)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
@@ -184,6 +185,7 @@ def _unpickle(version: int, *fields: Any) -> PackedWeight:
     if version not in (1, 2):
         raise ValueError(f"this weight was saved in format {version}; this release reads formats 1 and 2")
     weight, weight_scale, global_scale, format, dtype = fields[:5]
+    weight = weight.view(torch.float8_e4m3fn) if get_format(format).bits == 8 else weight
     input_scale = fields[5] if version == 2 else None
     return pack_weight(weight, weight_scale, global_scale, format, dtype=dtype, input_scale=input_scale)
 

@@ -5,7 +5,7 @@ from ...jit import driver
 from ...jit.gate import TESTED
 from ...jit.target import gpu_target
 from ...quant.formats import dtype_name
-from ..linear.explain import Explanation
+from ..explanation import Explanation
 from .plan import GATE, choose_tiling
 from .problem import AttentionProblem
 from .tilings import Tcgen05

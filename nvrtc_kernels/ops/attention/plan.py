@@ -9,7 +9,7 @@ from ...jit.gate import Gate
 from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import ceil_div
-from ..linear.tilings import is_hopper
+from ..hardware import is_hopper, require_arithmetic
 from .problem import AttentionProblem, MergeProblem
 from .tilings import Mma, Tcgen05, Tiling, Wgmma
 
@@ -29,14 +29,9 @@ class Plan:
         return [tiling for tiling in dict.fromkeys(every) if tiling]
 
 
-def _require_dtype(dtype: str, target: Target) -> None:
-    if dtype == "bf16" and target.capability < 80:
-        raise UnsupportedError(f"{target.arch} has no bf16 arithmetic; use fp16 (dtype=torch.float16, or --dtype fp16)")
-
-
 @lru_cache(maxsize=1024)
 def plan(problem: AttentionProblem, target: Target) -> Plan:
-    _require_dtype(problem.dtype, target)
+    require_arithmetic(problem.dtype, target)
     if is_hopper(target) and not problem.absorbed and problem.value_dim <= 256:
         prefill: Mma | Wgmma = _wgmma(problem, target, 128)
         # Longer blocks spend less between MMAs, but waste more at a mask's edge, and fit no page.
@@ -152,7 +147,7 @@ def programs(problem: AttentionProblem, target: Target) -> list[Program]:
 
 
 def merge_programs(problem: MergeProblem, target: Target) -> list[Program]:
-    _require_dtype(problem.dtype, target)
+    require_arithmetic(problem.dtype, target)
     params = {"value_dim": problem.value_dim, "dtype": problem.dtype, "threads": _MERGE_THREADS}
     label, arguments = f"{problem.dtype}-d{problem.value_dim}", ("Pqq" * 5 + "Pqi4x",)
     return [Program("merge_state", label, "attention/merge.cu.j2", params, target, arguments, _MERGE_THREADS)]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...quant.formats import DTYPES
+from ...quant.formats import check_dtype, check_flag
 
 MAX_HEADS = 4096
 MAX_HEAD_DIM = 256
@@ -16,11 +16,6 @@ def _check_integer(name: str, value: int, low: int, high: int, multiple: int = 1
     if not low <= value <= high or value % multiple:
         kind = f"a multiple of {multiple} " if multiple > 1 else ""
         raise ValueError(f"{name} must be {kind}from {low} to {high}, not {value}")
-
-
-def _check_dtype(dtype: str) -> None:
-    if dtype not in DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
 
 
 @dataclass(frozen=True)
@@ -38,8 +33,7 @@ class AttentionProblem:
 
     def __post_init__(self) -> None:
         for name in ("fp8_kv", "softcap", "absorbed"):
-            if not isinstance(getattr(self, name), bool):
-                raise TypeError(f"{name} must be a bool, not {getattr(self, name)!r}")
+            check_flag(name, getattr(self, name))
         _check_integer("heads", self.heads, 1, MAX_HEADS)
         _check_integer("kv_heads", self.kv_heads, 1, MAX_HEADS)
         if self.heads % self.kv_heads:
@@ -49,7 +43,7 @@ class AttentionProblem:
         _check_integer(f"V's head_dim{note}", self.value_dim, step, MAX_VALUE_DIM, step)
         _check_integer("page_size", self.page_size, 0, MAX_LENGTH)
         _check_integer("ver", self.ver, 3, 4)
-        _check_dtype(self.dtype)
+        check_dtype(self.dtype)
 
     @property
     def group(self) -> int:
@@ -73,4 +67,4 @@ class MergeProblem:
 
     def __post_init__(self) -> None:
         _check_integer("head_dim", self.value_dim, 8, MAX_VALUE_DIM, 8)
-        _check_dtype(self.dtype)
+        check_dtype(self.dtype)

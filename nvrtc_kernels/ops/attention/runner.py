@@ -14,6 +14,7 @@ from ...jit.streams import current_stream
 from ...jit.target import Target
 from ...jit.tensor_map import Extents, tensor_map
 from ...quant.formats import ceil_div
+from ...quant.packed import TORCH_DTYPES
 from ..arguments import has_aligned_rows, has_aligned_strides, span_bytes
 from .call import Inputs, Options, result_dtype, result_shapes
 from .checks import FP8, Sizes, describe, is_uniform
@@ -54,7 +55,7 @@ def preload(problem: AttentionProblem, device: int) -> None:
     for tiling in kernels.tilings():
         if tiling != kernels.gated_prefill or _is_admitted(device):
             _load(problem, tiling, device)
-    merge_kernel(problem.value_dim, torch.bfloat16 if problem.dtype == "bf16" else torch.float16, device)
+    merge_kernel(problem.value_dim, TORCH_DTYPES[problem.dtype], device)
 
 
 def run(inputs: Inputs, options: Options, out: Tensor | None) -> tuple[Tensor, Tensor | None]:

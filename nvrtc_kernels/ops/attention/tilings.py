@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import ceil_div
-from ..linear.tilings import is_hopper, register_budget, shared_budget
+from ..hardware import is_hopper, register_budget, shared_budget
 from .problem import AttentionProblem
 
 # templates/attention/operands.cu.j2: the addresses, then a part that is packed once per kind of call.

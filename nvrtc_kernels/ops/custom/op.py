@@ -12,7 +12,7 @@ from ...jit import driver
 from ...jit.launch import Kernel
 from ...jit.request import Request
 from ...jit.streams import current_stream
-from ..tracing import is_eager
+from ..tracing import define_op, is_eager
 from .problem import POINTER, SCALARS, CustomProblem, TensorArg, programs
 
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
@@ -144,9 +144,5 @@ def _run(key: str, *lists: list[Any]) -> None:
     kernel._launch(values, grid)
 
 
-_library = torch.library.Library("nvrtc_kernels", "FRAGMENT")
-_library.define(
-    "custom(str key, Tensor[] reads, Tensor(a!)[] writes, SymInt[] integers, float[] floats, SymInt[] grid) -> ()"
-)
-_library.impl("custom", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("nvrtc_kernels::custom", lambda *_: None, lib=_library)
+_INPUTS = "str key, Tensor[] reads, Tensor(a!)[] writes, SymInt[] integers, float[] floats, SymInt[] grid"
+define_op("custom", f"({_INPUTS}) -> ()", _run, lambda *_: None)

@@ -1,28 +1,15 @@
 """nk.explain_linear: whether a call is supported, why not, and which kernel it gets."""
 
-from dataclasses import dataclass
-
 from ...errors import UnsupportedError
 from ...jit import driver
 from ...jit.gate import TESTED
 from ...jit.target import Target, gpu_target
 from ...quant.formats import check_input_format, dtype_name
+from ..explanation import Explanation
 from ..mm_fp4 import plan as fp4_plan
 from ..mm_fp4.problem import MmFp4Problem
 from .plan import bucket_of, choose_tiling
 from .problem import LinearProblem
-
-
-@dataclass(frozen=True)
-class Explanation:
-    supported: bool
-    reason: str = ""  # why not
-    kernel: str = ""
-    tiling: str = ""  # for people to read; its form may change
-    tested: str = ""  # where this architecture's code has run
-
-    def __bool__(self) -> bool:
-        return self.supported
 
 
 def explain_linear(

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix, require_packed
-from ..arguments import check_tensor
+from ..arguments import check_input, check_out, check_tensor
 from ..mm_fp4 import linear as w4a4
 from ..moe.op import preload_experts
 from ..tracing import define_op_with_out, is_eager
-from .checks import check_input, check_out
 from .problem import LinearProblem
 from .reference import linear_reference
 from .runner import Runner

@@ -2,9 +2,9 @@
 
 from functools import lru_cache, partial
 
-from ...errors import UnsupportedError
 from ...jit.program import Program
 from ...jit.target import Target
+from ..hardware import require_arithmetic
 from .problem import LinearProblem
 from .skinny_rule import SKINNY_TOKENS, skinny_tiling
 from .tilings import Tiling
@@ -26,8 +26,7 @@ def bucket_of(rows: int) -> int:
 
 @lru_cache(maxsize=16384)
 def choose_tiling(problem: LinearProblem, target: Target, bucket: int) -> Tiling:
-    if problem.dtype == "bf16" and target.capability < 80:
-        raise UnsupportedError(f"{target.arch} has no bf16 arithmetic; use fp16 (dtype=torch.float16, or --dtype fp16)")
+    require_arithmetic(problem.dtype, target)
     if bucket <= SKINNY_TOKENS[-1] or problem.batch_invariant:
         return skinny_tiling(problem, target, min(bucket, SKINNY_TOKENS[-1]))
     return min(_wide_kernels(problem, target), key=lambda tiling: wide_cost(tiling, problem, target, bucket))

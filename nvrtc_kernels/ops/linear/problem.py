@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...quant.formats import DTYPES, TILE_K, TILE_N, ceil_div, check_shape, get_format
+from ...quant.formats import TILE_K, TILE_N, ceil_div, check_dtype, check_flag, check_shape, get_format
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,8 @@ class LinearProblem:
 
     def __post_init__(self) -> None:
         check_shape(self.n, self.k, get_format(self.format))
-        if self.dtype not in DTYPES:
-            raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
-        if not isinstance(self.batch_invariant, bool):
-            raise TypeError(f"batch_invariant must be a bool, not {self.batch_invariant!r}")
+        check_dtype(self.dtype)
+        check_flag("batch_invariant", self.batch_invariant)
 
     @property
     def tiles(self) -> int:

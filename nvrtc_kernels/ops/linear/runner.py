@@ -8,6 +8,7 @@ from ...jit.launch import Kernel
 from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...jit.tensor_map import NO_MAP, matrix_map
+from ..arguments import row_stride_of
 from .plan import all_tilings, bucket_of, choose_tiling
 from .problem import LinearProblem
 from .tilings import Tiling, Variant
@@ -51,7 +52,7 @@ class Runner:
             return x.new_empty((*x.shape[:-1], n)) if out is None else out
         kernel, blocks, x_box, y_box = self._by_rows.get(m) or self.resolve(m)
 
-        x_stride = k if x.is_contiguous() else _row_stride(x)
+        x_stride = k if x.is_contiguous() else row_stride_of(x)
         x_address = x.data_ptr()
         if not x_stride or x_stride % 8 or x_address % 16:
             x = x.clone(memory_format=torch.contiguous_format)
@@ -64,7 +65,7 @@ class Runner:
 
         y, y_stride = out, n
         if out is not None:
-            y_stride = n if out.is_contiguous() else _row_stride(out)
+            y_stride = n if out.is_contiguous() else row_stride_of(out)
             start = out.data_ptr()
             end = start + 2 * (m - 1) * y_stride + 2 * n
             overlaps_x = start < x_address + 2 * (m - 1) * x_stride + 2 * k and x_address < end
@@ -82,21 +83,3 @@ class Runner:
             maps += (matrix_map(self.device, y_address, m, n, y_stride, y_box) if aligned else NO_MAP,)
         kernel.launch(blocks, current_stream(self.device), maps + pointers + (x_stride, y_stride, m))
         return y if out is None or out is y else out.copy_(y)
-
-
-def _row_stride(tensor: Tensor) -> int:
-    """The one distance between the tensor's rows, or 0 unless they are dense, evenly spaced and apart."""
-    *sizes, width = tensor.shape
-    *strides, step = tensor.stride()
-    if step != 1 and width != 1:
-        return 0
-    row_stride, rows = 0, 1
-    for size, stride in zip(reversed(sizes), reversed(strides), strict=True):
-        if size == 1:
-            continue
-        if rows == 1:
-            row_stride = stride
-        elif stride != row_stride * rows:
-            return 0
-        rows *= size
-    return row_stride if row_stride >= width else 0

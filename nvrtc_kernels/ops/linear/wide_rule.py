@@ -6,9 +6,10 @@ from itertools import product, takewhile
 
 from ...jit.target import Target
 from ...quant.formats import ceil_div
+from ..hardware import blocks_per_sm, is_hopper
 from .problem import LinearProblem
 from .skinny_rule import skinny_tiling
-from .tilings import Skinny, Tiled, Tiling, Wgmma, blocks_per_sm, is_hopper
+from .tilings import Skinny, Tiled, Tiling, Wgmma
 
 
 def wide_tilings(problem: LinearProblem, target: Target, rows: int) -> Iterator[Tiling]:

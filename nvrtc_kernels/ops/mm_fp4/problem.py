@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...quant.formats import DTYPES, FORMATS, MAX_DIM, TILE_N, ceil_div, check_shape
+from ...quant.formats import FORMATS, MAX_DIM, TILE_N, ceil_div, check_dtype, check_flag, check_shape
 
 SPAN_K = 256  # the values of k in one stage of the kernels' rings
 
@@ -16,9 +16,8 @@ class MmFp4Problem:
 
     def __post_init__(self) -> None:
         check_shape(self.n, self.k, FORMATS["nvfp4"])
-        _check_dtype(self.dtype)
-        if not isinstance(self.batch_invariant, bool):
-            raise TypeError(f"batch_invariant must be a bool, not {self.batch_invariant!r}")
+        check_dtype(self.dtype)
+        check_flag("batch_invariant", self.batch_invariant)
 
     @property
     def tiles(self) -> int:
@@ -37,9 +36,4 @@ class QuantizeProblem:
     def __post_init__(self) -> None:
         if type(self.k) is not int or not 0 < self.k <= MAX_DIM or self.k % 16:
             raise ValueError(f"K must be a multiple of 16 from 16 to {MAX_DIM}, not {self.k!r}")
-        _check_dtype(self.dtype)
-
-
-def _check_dtype(dtype: str) -> None:
-    if dtype not in DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+        check_dtype(self.dtype)

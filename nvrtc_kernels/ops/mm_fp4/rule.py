@@ -7,7 +7,7 @@ from math import gcd
 
 from ...jit.target import Target
 from ...quant.formats import ceil_div
-from ..linear.tilings import blocks_per_sm, is_hopper
+from ..hardware import blocks_per_sm, is_hopper
 from .problem import MmFp4Problem
 from .tilings import Skinny, Tiling, Wgmma
 

@@ -11,16 +11,14 @@ from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...jit.tensor_map import matrix_map
 from ...quant.formats import MAX_DIM, SLAB_ROWS, ceil_div, padded_row_bytes, swizzled_shape
-from ...quant.packed import DTYPE_NAMES
-from ..arguments import span_bytes
-from ..linear.runner import _row_stride
+from ...quant.packed import DTYPE_NAMES, TORCH_DTYPES
+from ..arguments import row_stride_of, span_bytes
 from .plan import GATE, all_tilings, choose_tiling
 from .problem import MmFp4Problem, QuantizeProblem
 from .tilings import ELEMENTWISE_THREADS, Tiling, Wgmma, quantize_program, widen_program
 
 _Launch = tuple[Kernel, int, Tiling]  # with the number of blocks
 _REMEMBERED_SIZES = 1024
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 class Runner:
@@ -30,7 +28,7 @@ class Runner:
         self.problem, self.device = problem, device
         self.target = driver.device_target(device)
         self.native = GATE.admits(device) if native is None else native
-        self._dtype, self._row_bytes = _DTYPES[problem.dtype], padded_row_bytes(problem.k)
+        self._dtype, self._row_bytes = TORCH_DTYPES[problem.dtype], padded_row_bytes(problem.k)
         self._kernels: dict[Tiling, Kernel] = {}
         self._by_rows: dict[int, _Launch] = {}
 
@@ -94,7 +92,7 @@ class Runner:
 
         y, y_stride = out, n
         if out is not None:
-            y_stride = n if out.is_contiguous() else _row_stride(out)
+            y_stride = n if out.is_contiguous() else row_stride_of(out)
             if not y_stride or _overlaps(out, (a, a_scales, b, b_scales, alpha, bias)):
                 y, y_stride = None, n
         if y is None:
@@ -149,7 +147,7 @@ class Quantizer:
         scales = codes.new_empty(rows, columns)
         if m == 0:
             return codes, scales
-        stride = k if x.is_contiguous() else _row_stride(x)
+        stride = k if x.is_contiguous() else row_stride_of(x)
         if not stride or stride % 8 or x.data_ptr() % 16:
             x, stride = x.clone(memory_format=torch.contiguous_format), k
         # A thread for each scale of a real row; then one for each word of the last slab, if that has padding rows.

@@ -6,7 +6,7 @@ from typing import ClassVar
 from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import ceil_div
-from ..linear.tilings import is_hopper, register_budget, shared_budget
+from ..hardware import is_hopper, register_budget, shared_budget
 from .problem import MmFp4Problem, QuantizeProblem
 
 ELEMENTWISE_THREADS = 256

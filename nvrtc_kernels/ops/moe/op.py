@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_packed
-from ..arguments import check_tensor
-from ..linear.checks import check_input, check_out
+from ..arguments import check_input, check_out, check_tensor
 from ..tracing import define_op_with_out, is_eager
 from .plan import MAX_TOP_K
 from .problem import MoeProblem, rows_per_output

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from ...errors import UnsupportedError
 from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import ceil_div
+from ..hardware import require_arithmetic
 from .problem import MoeProblem
 from .rules import FEW_ROUTES, skinny_tiling, wide_tiling, wide_tokens
 from .tilings import Skinny, Tiling, gemms, route_program, sum_program
@@ -67,8 +67,7 @@ def choose_plan(problem: MoeProblem, target: Target, tokens: int, top_k: int) ->
 @lru_cache(maxsize=1024)
 def _plans(problem: MoeProblem, target: Target) -> tuple[Plan, list[tuple[float, Plan]]]:
     """The plan for a few routes; then the others, each with the highest mean of routes per expert that it serves."""
-    if problem.dtype == "bf16" and target.capability < 80:
-        raise UnsupportedError(f"{target.arch} has no bf16 arithmetic; use fp16 (dtype=torch.float16, or --dtype fp16)")
+    require_arithmetic(problem.dtype, target)
     up, down = gemms(problem)
 
     def skinny(tokens: int, groups: int) -> Plan:

@@ -2,7 +2,7 @@
 
 from ...jit.target import Target
 from ...quant.formats import ceil_div
-from ..linear.tilings import is_hopper
+from ..hardware import is_hopper
 from .tilings import Gemm, Skinny, Tiled, Wgmma
 
 FEW_ROUTES = 8  # of one token, in most models

@@ -11,7 +11,7 @@ from ...jit.program import Program
 from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...quant.formats import ceil_div
-from ..linear.runner import _row_stride
+from ..arguments import row_stride_of
 from .plan import MAX_SPAN, Plan, all_plans, choose_plan, tokens_per_pass
 from .problem import MoeProblem
 from .reference import Stack
@@ -143,5 +143,5 @@ class Runner:
 
 def _usable_stride(tensor: Tensor) -> int:
     """The distance between the tensor's rows, or 0 if the kernels cannot use it in place."""
-    stride = tensor.shape[-1] if tensor.is_contiguous() else _row_stride(tensor)
+    stride = tensor.shape[-1] if tensor.is_contiguous() else row_stride_of(tensor)
     return stride if stride % 8 == 0 and tensor.data_ptr() % 16 == 0 else 0

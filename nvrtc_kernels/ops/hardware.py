@@ -1,0 +1,31 @@
+"""What every op's plan knows about a GPU's limits."""
+
+from ..errors import UnsupportedError
+from ..jit.target import Target
+from ..quant.formats import ceil_div
+
+_BLOCK_RESERVE = 1024  # shared memory that the driver takes for each block
+
+
+def is_hopper(target: Target) -> bool:
+    return target.arch == "sm_90a"
+
+
+def shared_budget(target: Target, resident: int) -> int:
+    """The shared memory of each of `resident` blocks on one SM."""
+    return (target.shared_bytes + _BLOCK_RESERVE) // resident - _BLOCK_RESERVE
+
+
+def blocks_per_sm(blocks: int, cluster: int, target: Target) -> int:
+    """On the busiest SM. A cluster stays within one group of SMs, so those of three or more leave some SMs out."""
+    return ceil_div(blocks, target.sms if cluster <= 2 else max(1, target.sms * 6 // 7))
+
+
+def register_budget(warps: int) -> int:
+    """Per thread, with this many warps on an SM. Each quarter of an SM has 512 registers per lane."""
+    return min(255, 512 // ceil_div(warps, 4) // 8 * 8)
+
+
+def require_arithmetic(dtype: str, target: Target) -> None:
+    if dtype == "bf16" and target.capability < 80:
+        raise UnsupportedError(f"{target.arch} has no bf16 arithmetic; use fp16 (dtype=torch.float16, or --dtype fp16)")
