@@ -3,14 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The torch that development uses. The package itself accepts 2.11 or later.
 TORCH ?= torch==2.13.0
+# Where test-engines installs the engines: about 5 GB.
+ENGINES ?= .venv-engines
 
-.PHONY: demo test lint bench sanitize
+.PHONY: demo test test-engines lint bench sanitize
 
 demo: $(VENV)/.ready
 	$(BIN)/nvrtc-kernels demo
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-engines: $(ENGINES)/.ready
+	$(ENGINES)/bin/pytest -q tests/engines --ignore tests/engines/test_sglang_layers.py
+	PYTHONPATH=$(ENGINES)/official-vllm $(ENGINES)/bin/pytest -q tests/engines/test_vllm_layers.py tests/engines/test_vllm_attention.py
+	PYTHONPATH=$(ENGINES)/sglang $(ENGINES)/bin/pytest -q tests/engines/test_sglang_layers.py
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -28,4 +35,8 @@ sanitize: $(VENV)/.ready
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	touch $@
+
+$(ENGINES)/.ready: pyproject.toml tests/engines/environment.sh
+	PYTHON='$(PYTHON)' TORCH='$(TORCH)' tests/engines/environment.sh $(ENGINES)
 	touch $@

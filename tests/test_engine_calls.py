@@ -23,7 +23,7 @@ each_run = pytest.mark.parametrize(("device", "mode"), RUNS)
 
 
 def runner(function, mode, device):
-    """Calls `function` on tensors that the test refills. A graph is captured from the compiled function, as engines do."""
+    """Calls `function` on tensors that the test refills. As in the engines, a graph holds the compiled function."""
     if mode == "eager":
         return function
     torch.compiler.reset()

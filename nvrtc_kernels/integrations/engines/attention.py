@@ -12,6 +12,7 @@ from ...ops.attention.problem import AttentionProblem
 from ...ops.attention.runner import preload
 from ...quant.formats import dtype_name
 from .engine import Engine
+from .policy import capability
 
 FP8 = torch.float8_e4m3fn
 # Ours for an engine's argument, or None for one that cannot change the result. SGLang's names are ours.
@@ -85,9 +86,9 @@ def load(
     what = "attention with {}/{} heads of {}/{}".format(*sizes) + f" and pages of {page_size}" * bool(page_size)
     try:
         # FP8 queries give bf16 unless the call has an `out`.
-        names = dict.fromkeys(map(dtype_name, (dtype, torch.bfloat16) if fp8 else (dtype,)))
+        names = dict.fromkeys(map(dtype_name, (dtype, torch.bfloat16) if fp8 and capability() != 75 else (dtype,)))
         problems = [AttentionProblem(*sizes, name, fp8, page_size, bool(softcap), absorbed) for name in names]
-    except ValueError as error:
+    except (ValueError, UnsupportedError) as error:
         engine.keeps(what, error)
         return False
     try:

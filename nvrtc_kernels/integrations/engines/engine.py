@@ -23,14 +23,14 @@ class Engine:
     strict_switch: Callable[[], str | None] = lambda: None  # what forbids 16-bit activations for W4A4 and W8A8
     _said: set[str] = field(default_factory=set, compare=False)
 
-    def say(self, line: str) -> None:
-        """Once for all lines that differ only in numbers, as those about a model's repeated layers do."""
-        if (pattern := re.sub(r"\b\d+\b", "", line)) not in self._said:
+    def say(self, line: str, ignoring: str = r"\.\d+\.") -> None:
+        """Once for all of a model's repeated layers."""
+        if (pattern := re.sub(ignoring, "", line)) not in self._said:
             self._said.add(pattern)
             logging.getLogger(f"{self.name.lower()}.nvrtc_kernels").info("nvrtc_kernels: %s", line)
 
     def keeps(self, what: str, reason: object) -> None:
-        self.say(f"{what} stays with {self.name}: {reason}")
+        self.say(f"{what} stays with {self.name}: {reason}", ignoring=r"\b\d+\b")  # a reason may hold a batch's size
 
     @contextmanager
     def plugging_in(self) -> Iterator[None]:

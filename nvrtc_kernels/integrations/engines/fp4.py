@@ -34,10 +34,10 @@ def take_small_calls(engine: Engine, name: str, method: Any, target: str) -> Non
         wrap(target, _PARAMETERS, product)
     create_weights = method.create_weights
 
-    def create_and_load(layer: Any, *arguments: Any, **options: Any) -> None:
-        create_weights(layer, *arguments, **options)
+    def create_and_load(layer: Any, *arguments: Any, params_dtype: torch.dtype, **options: Any) -> None:
+        create_weights(layer, *arguments, params_dtype=params_dtype, **options)
         n, half_k = layer.weight.shape
-        load(n, 2 * half_k, layer.params_dtype, torch.device("cuda", device))
+        load(n, 2 * half_k, params_dtype, torch.device("cuda", device))
         engine.say(f"serves the mm_fp4 calls of {name} that have up to {MAX_ROWS} rows")
 
     method.create_weights = create_and_load

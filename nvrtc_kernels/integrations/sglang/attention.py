@@ -17,6 +17,7 @@ def install() -> None:
     wrap(f"{_BACKEND}.flash_attn_varlen_func", "self args ver kwargs", partial(_attend, sglang_varlen))
     wrap(f"{_BACKEND}.flash_attn_with_kvcache", "self args ver kwargs", partial(_attend, sglang_kvcache))
     wrap(f"{_BACKEND}.__init__", "self model_runner ...", _start)
+    wrap("sglang.srt.model_executor.model_runner:ModelRunner.init_attention_backends", "self", _report)
 
 
 def _attend(ours: Callable[..., Any], original: Callable[..., Any], backend: Any, *tensors: Any, **given: Any) -> Any:
@@ -46,3 +47,10 @@ def _start(original: Callable[..., None], backend: Any, model_runner: Any, *argu
             fp8 = bool(page_size) and backend.kv_cache_dtype == FP8
             options = {"page_size": page_size, "fp8": fp8, "softcap": layer.logit_cap, "absorbed": backend.use_mla}
             load(SGLANG, sizes, model_runner.dtype, **options)
+
+
+def _report(original: Callable[..., None], runner: Any) -> None:
+    original(runner)
+    for phase in ("prefill", "decode"):
+        if (name := getattr(runner, f"{phase}_attention_backend_str")) not in ("fa3", "fa4"):
+            SGLANG.keeps(f"{phase} attention", f"its backend, {name}, does not call FlashAttention")

@@ -30,10 +30,16 @@ def install() -> None:
     wrap(prefill, "self num_heads qk_nope_head_dim qk_rope_head_dim v_head_dim ...", _start_latent_prefill)
 
 
+def _calls_us(layer: Any, kind: type) -> bool:
+    if not isinstance(layer.impl, kind):
+        VLLM.keeps(layer.layer_name, f"its backend, {layer.attn_backend.get_name()}, does not call FlashAttention")
+    return isinstance(layer.impl, kind)
+
+
 def _bind(kind: type, original: Callable[..., None], layer: Any, kv_cache: Tensor) -> None:
     original(layer, kv_cache)
-    impl: Any = layer.impl
-    if isinstance(layer.impl, kind) and impl.alibi_slopes is None:
+    impl = layer.impl
+    if _calls_us(layer, kind) and impl.alibi_slopes is None:
         sizes = layer.num_heads, layer.num_kv_heads, layer.head_size, layer.head_size_v
         fp8 = impl.kv_cache_dtype in _FP8_CACHES
         load(VLLM, sizes, layer.dtype, page_size=kv_cache.shape[-2], fp8=fp8, softcap=impl.logits_soft_cap)
@@ -41,7 +47,7 @@ def _bind(kind: type, original: Callable[..., None], layer: Any, kv_cache: Tenso
 
 def _bind_latent(kind: type, original: Callable[..., None], layer: Any, kv_cache: Tensor) -> None:
     original(layer, kv_cache)
-    if isinstance(layer.impl, kind):  # it has no FP8 cache
+    if _calls_us(layer, kind):  # it has no FP8 cache
         sizes = layer.num_heads, 1, layer.qk_rope_head_dim, layer.kv_lora_rank
         load(VLLM, sizes, kv_cache.dtype, page_size=kv_cache.shape[-2], absorbed=True)
 

@@ -81,14 +81,14 @@ def _choose(parts: set[str], original: Callable[..., Any], config: Any, layer: A
         if "moe" not in parts or config.is_layer_excluded(prefix) or not (algorithm := _algorithm(config, prefix)):
             return theirs()
         reason = reason_to_leave(VLLM, algorithm, EXPERT_ALGORITHMS, _group_size(config))
-        if reason := reason or _reason_in_config(config) or _reason_in_experts(layer):
+        if reason := reason or _reason_in_config(config, prefix) or _reason_in_experts(layer):
             VLLM.keeps(prefix, reason)
             return theirs()
         return NvrtcModelOptMoEMethod(prefix, algorithm, theirs, layer.moe_config)
     method = theirs()
     if "linear" not in parts or not isinstance(method, LinearMethodBase) or isinstance(method, UnquantizedLinearMethod):
         return method
-    if reason := _reason_in_config(config):
+    if reason := _reason_in_config(config, prefix):
         VLLM.keeps(prefix, reason)
         return method
     return NvrtcLinearMethod.choose(
@@ -105,7 +105,9 @@ def _group_size(config: Any) -> int:
     return getattr(getattr(config, "nvfp4_config", config), "group_size", 16)
 
 
-def _reason_in_config(config: Any) -> str | None:
+def _reason_in_config(config: Any, prefix: str) -> str | None:
+    if prefix.endswith(".markov_w2"):
+        return "the model reads single rows of its weight"
     return "online quantisation is on" if getattr(config, "online_quantization_config", None) else None
 
 
