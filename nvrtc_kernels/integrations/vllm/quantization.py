@@ -67,7 +67,6 @@ def install(parts: set[str]) -> None:
     experts = "vllm.model_executor.layers.fused_moe:FusedMoEMethodBase"
     require(f"{experts}.create_weights", EXPERT_PARAMETERS)
     require(f"{experts}.apply", "self layer x topk_weights topk_ids shared_experts shared_experts_input")
-    require(f"{_MODELOPT}:ModelOptLinearMethod")
     require(f"{_MODELOPT}:ModelOptMixedPrecisionConfig._resolve_quant_algo", "self prefix")
     configs, layers = [f"{_MODELOPT}:{name}" for name in _CONFIGS], "vllm.model_executor.layers.linear:LinearBase"
     hook_configs(VLLM, configs, partial(_choose, parts), layers, UnquantizedLinearMethod)
@@ -91,9 +90,8 @@ def _choose(parts: set[str], original: Callable[..., Any], config: Any, layer: A
     if reason := _reason_in_config(config, prefix):
         VLLM.keeps(prefix, reason)
         return method
-    return NvrtcLinearMethod.choose(
-        prefix, _algorithm(config, prefix), _group_size(config), method, "flashinfer:mm_fp4"
-    )
+    algorithm = _algorithm(config, prefix)
+    return NvrtcLinearMethod.choose(prefix, algorithm, _group_size(config), method, "flashinfer:mm_fp4")
 
 
 def _algorithm(config: Any, prefix: str) -> Any:
@@ -131,6 +129,5 @@ def _reason_in_experts(layer: Any) -> str | None:
 def _refuse_direct_reload(original: Callable[..., Any], model: Any) -> Any:
     """That mode writes a checkpoint over the packed tiles' memory. vLLM then reloads layer by layer."""
     methods = (getattr(module, "quant_method", None) for module in model.modules())
-    return (
-        "nvrtc_kernels" if any(isinstance(each, LinearMethod | ExpertsMethod) for each in methods) else original(model)
-    )
+    has_ours = any(isinstance(each, LinearMethod | ExpertsMethod) for each in methods)
+    return "nvrtc_kernels" if has_ours else original(model)
