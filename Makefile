@@ -24,11 +24,14 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Takes every figure, and writes them into the docs. It needs the peers: pip install humming-kernels fa3-fwd
 bench: $(VENV)/.ready
-	$(BIN)/nvrtc-kernels bench
+	$(BIN)/python benchmarks/measure.py
+	$(BIN)/python benchmarks/tables.py
 
 sanitize: $(VENV)/.ready
 	$(BIN)/python tests/sanitize.py
+	$(BIN)/python tests/sanitize_mm_fp4.py
 	$(BIN)/python tests/sanitize_moe.py
 	$(BIN)/python tests/sanitize_attention.py
 

@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module, metadata
@@ -51,7 +52,8 @@ Section = Callable[[], object]
 
 def bench(flags: str) -> object:
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        app(["bench", *flags.split(), "--json"], standalone_mode=False)
+        if status := app(["bench", *flags.split(), "--json"], standalone_mode=False):
+            raise RuntimeError(f"bench {flags} ended with status {status}")
     text = printed.getvalue()
     return json.loads(text[text.index("{\n") :])["cells"]  # a peer may print too
 
@@ -79,7 +81,14 @@ STAGES: list[tuple[dict[str, str], dict[str, Section]]] = [
 def run_stage(variables: dict[str, str], sections: dict[str, Section], path: Path) -> None:
     os.environ.update(variables)
     for name, section in sections.items():
-        start, found = time.perf_counter(), section()
+        start = time.perf_counter()
+        try:
+            found = section()
+        except Exception:  # the other sections are still worth having
+            traceback.print_exc()
+            continue
+        finally:
+            torch.cuda.empty_cache()
         rounded = json.loads(json.dumps(found), parse_float=lambda text: float(f"{float(text):.5g}"))
         results = json.loads(path.read_text()) | {name: rounded}
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
@@ -88,17 +97,16 @@ def run_stage(variables: dict[str, str], sections: dict[str, Section], path: Pat
 
 
 def main(path: Path) -> None:
-    """Replaces `path` only if every stage ends well."""
+    """Replaces `path` only if every section ends well."""
     unfinished = path.with_suffix(".unfinished")
     unfinished.write_text("{}")
-    failures = 0
     for variables, sections in STAGES:
         process = multiprocessing.get_context("fork").Process(target=run_stage, args=(variables, sections, unfinished))
         process.start()
         process.join()
-        failures += bool(process.exitcode)
-    if failures:
-        sys.exit(f"{failures} stages failed; the rest is in {unfinished}")
+    found = json.loads(unfinished.read_text())
+    if failed := [name for _, sections in STAGES for name in sections if name not in found]:
+        sys.exit(f"failed: {', '.join(failed)}. The rest is in {unfinished}")
     unfinished.replace(path)
 
 

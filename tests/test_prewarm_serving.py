@@ -132,7 +132,8 @@ def test_what_picks_a_kernel_needs_its_option(planned):
         problems = planned("llama-3.1-8b", ops="attention", **options)
         return {(each.page_size, each.fp8_kv) for each in problems if not isinstance(each, MergeProblem)}
 
-    assert caches() == {(0, False), (1, False)}
+    assert caches() == {(0, False), (1, False), (16, False)}
+    assert caches(page_size=1) == {(0, False), (1, False)}
     assert caches(page_size=16, kv_dtype="fp8") == {(0, False), (1, True), (16, True)}
     assert caches(page_size=0, kv_dtype=["bf16", "fp8"]) == {(0, False), (0, True), (1, False), (1, True)}
     assert kinds(planned("qwen3-30b-a3b", ops=["linear", "moe"])) == {"Linear", "Moe"}

@@ -15,6 +15,7 @@ from .attention import Attention
 from .layers import Experts, Layer
 
 _FP8 = ("fp8", "fp8_e4m3", "float8_e4m3fn")
+_USUAL_PAGE_SIZE = 16  # vLLM's; SGLang's is 1
 _VERSIONS = (3, 4)  # of FlashAttention's interface
 
 
@@ -69,7 +70,8 @@ def caches_of(layer: Attention, serving: Serving, fp8_kv: bool) -> list[tuple[in
 
     transformers, and an engine's prefill, have 16 bits and no pages. Speculative trees see any cache as pages of 1.
     """
-    paged = product((1, *serving.page_sizes), sorted(serving.fp8_caches(fp8_kv))) if layer.cached else ()
+    sizes = 1, *(serving.page_sizes or [_USUAL_PAGE_SIZE])
+    paged = product(sizes, sorted(serving.fp8_caches(fp8_kv))) if layer.cached else ()
     return list(dict.fromkeys([*([] if layer.absorbed else [(0, False)]), *paged]))
 
 

@@ -95,9 +95,7 @@ def test_a_decoder_layer(kind, backends, config):
     ((_, problem),) = preloads.preloaded
     assert (problem["page_size"], problem["fp8_kv"], problem["softcap"]) == (16, case.fp8, bool(sinks))
     if not sinks:
-        assert (
-            preloads.preloaded[0] in prewarmed(MODEL, 1, page_sizes=[16], kv_dtypes=["fp8" if case.fp8 else "auto"])[0]
-        )
+        assert preloads.preloaded[0] in prewarmed(MODEL, 1, kv_dtypes=["fp8" if case.fp8 else "auto"])[0]
 
 
 def test_an_encoder_layer(backends, config):
