@@ -1,17 +1,59 @@
+"""Every example in the docs runs, and every figure is the measured one."""
+
+import json
 import re
 import runpy
+import shlex
 
 import pytest
-from processes import ROOT
+import torch
+from processes import ROOT, get
+from test_command import command
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+from nvrtc_kernels.models.presets import PRESETS
+
+PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def blocks(page, language):
+    return re.findall(rf"```(?:{language})\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh|dockerfile")).replace("\\\n", " ").splitlines()
+    return [shlex.split(found[1], comments=True) for line in lines if (found := re.search("nvrtc-kernels (.*)", line))]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_the_examples_run_and_their_own_assertions_hold(page):
-    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+    for example in blocks(page, "python"):
         assert "assert " in example
         exec(example, {})
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_the_commands_run(page, empty_cache, tmp_path, monkeypatch):
+    """prewarm only plans, since other tests build whole models. Two verbs need a GPU, and say so without one."""
+    monkeypatch.delenv("NVRTC_KERNELS_ARCH", raising=False)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "used.jsonl").write_text(blocks("deployment.md", "json")[0])
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["llama-3.1-8b"]))
+    get()  # a cache to export
+    for verb, *words in commands(page):
+        words = [tmp_path if word.startswith(("./", "/models/")) else word for word in words]
+        if verb == "prewarm":
+            assert command(verb, *words, "--dry-run", "--json")["kernels"] > 0
+        elif (verb == "bench" or "--validate" in words) and not torch.cuda.is_available():
+            assert re.search("needs a GPU|no NVIDIA driver|no GPU", command(verb, *words, status=1))
+        else:
+            assert command(verb, *words, "--json")
+
+
+def test_the_figures_are_those_of_the_stored_run():
+    tables = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))
+    results, pages = json.loads(tables["RESULTS"].read_text()), [path.read_text() for path in tables["PAGES"]]
+    assert [tables["filled"](page, results) for page in pages] == pages
+    assert sorted(re.findall("<!-- figures: (.*) -->", "".join(pages))) == sorted(tables["BLOCKS"])
 
 
 def test_the_rmsnorm_example_runs(capsys):
