@@ -1,15 +1,18 @@
 """Files that a release wrote must open in every later one. Add files to stored/, and never make them again."""
 
+import json
 from pathlib import Path
 
+import pytest
 import torch
 from processes import get
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.jit.bundle import import_bundle
 from nvrtc_kernels.models.prewarm import Job
 from nvrtc_kernels.models.spec import read_spec
+from nvrtc_kernels.ops.registry import OPS
 
 HERE = Path(__file__).parent
 
@@ -24,6 +27,28 @@ def test_spec_format_1(empty_cache):
     job.add_requests(read_spec(str(HERE / "stored" / "spec-1.jsonl")))
     report = job.run(dry_run=True)
     assert [shape["op"] for shape in report.shapes] == ["linear", "custom"] and report.kernels >= 2
+
+
+def test_spec_format_1_of_every_op(empty_cache):
+    path = HERE / "stored" / "spec-1-every-op.jsonl"
+    requests = read_spec(str(path))
+    assert [request.op for request in requests] == list(OPS)
+    for request, line in zip(requests, path.read_text().splitlines(), strict=True):
+        written, stored = json.loads(request.to_json()), json.loads(line)
+        assert written["target"] == stored["target"] and written["problem"].items() >= stored["problem"].items()
+        assert OPS[request.op].programs(request.problem, request.target)
+
+
+@pytest.mark.parametrize("layer", ["nvfp4", "w4a4", "fp8", "fp8_block", "mxfp4", "mxfp8"])
+def test_state_dict_layout_1(layer):
+    tensors = load_file(HERE / "stored" / "state-dict-1.safetensors")
+    state = {key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{layer}.")}
+    format, input_scale = ("nvfp4", 1.0) if layer == "w4a4" else (layer, None)
+    blank = nk.pack_weight(*nk.quantize(torch.zeros(16, 64), format), format, input_scale=input_scale)
+    module = nk.QuantLinear(blank, torch.zeros(16) if "bias" in state else None)
+    module.load_state_dict(state)
+    assert torch.equal(nk.dequantize(module.weight), tensors[f"dequantized.{layer}"])
+    assert save(module.state_dict()) == save(state)
 
 
 def test_pickled_weight_format_1():
