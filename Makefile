@@ -22,6 +22,7 @@ test-engines: $(ENGINES)/.ready
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # Takes every figure, and writes them into the docs. It needs the peers: pip install humming-kernels fa3-fwd
@@ -30,10 +31,7 @@ bench: $(VENV)/.ready
 	$(BIN)/python benchmarks/tables.py
 
 sanitize: $(VENV)/.ready
-	$(BIN)/python tests/sanitize.py
-	$(BIN)/python tests/sanitize_mm_fp4.py
-	$(BIN)/python tests/sanitize_moe.py
-	$(BIN)/python tests/sanitize_attention.py
+	$(BIN)/python -m tests.sanitize
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -12,10 +12,10 @@ from functools import partial
 import torch
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.bench.contenders import Workload, humming_layers, relative_error
-from nvrtc_kernels.bench.floor import floor_us
-from nvrtc_kernels.bench.timing import graph_us
-from nvrtc_kernels.ops.linear.problem import LinearProblem
+from nvrtc_kernels.ops.gemm.problem import LinearProblem
+from nvrtc_kernels.tools.bench.contenders import Workload, humming_layers, relative_error
+from nvrtc_kernels.tools.bench.floor import floor_us
+from nvrtc_kernels.tools.bench.timing import graph_us
 
 QKV, QKVZ, OUT = (LinearProblem(n, k, "fp8") for n, k in ((14336, 5120), (16384, 5120), (5120, 6144)))
 UP, DOWN, HEAD = (LinearProblem(n, k, "nvfp4") for n, k in ((34816, 5120), (5120, 17408), (248320, 5120)))

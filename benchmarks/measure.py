@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 
 from cache_tool.main import app
-from nvrtc_kernels.validation.run import versions
+from nvrtc_kernels.tools.validation.run import versions
 
 RESULTS = Path(__file__).with_name("results.json")
 NINE = "34816x5120,5120x17408,248320x5120"

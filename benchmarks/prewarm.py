@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nvrtc_kernels import prewarm
+from nvrtc_kernels.checkpoints.presets import PRESETS
 from nvrtc_kernels.jit.cache import Slot
 from nvrtc_kernels.jit.target import gpu_target
-from nvrtc_kernels.models.presets import PRESETS
+from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.linear import plan, skinny_rule
-from nvrtc_kernels.ops.linear.problem import LinearProblem
 
 
 def timed(call: Callable[[], object]) -> dict[str, float]:

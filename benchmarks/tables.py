@@ -250,7 +250,7 @@ def filled(page: str, results: Results) -> str:
 
 
 if __name__ == "__main__":
-    from nvrtc_kernels.bench import linear, plot
+    from nvrtc_kernels.tools.bench import linear, plot
 
     results = json.loads(RESULTS.read_text())
     for path in PAGES:

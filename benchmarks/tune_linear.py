@@ -7,14 +7,15 @@ import argparse
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from nvrtc_kernels.bench.contenders import Workload, relative_error
-from nvrtc_kernels.bench.linear import time_layers
 from nvrtc_kernels.jit.cache import Slot
-from nvrtc_kernels.ops.linear.plan import bucket_of, choose_tiling
-from nvrtc_kernels.ops.linear.problem import LinearProblem
+from nvrtc_kernels.ops.gemm.plan import bucket_of
+from nvrtc_kernels.ops.gemm.problem import LinearProblem
+from nvrtc_kernels.ops.linear.plan import choose_tiling
 from nvrtc_kernels.ops.linear.runner import Runner
 from nvrtc_kernels.ops.linear.skinny_rule import SKINNY_TOKENS, skinny_cost, skinny_tilings, splits
 from nvrtc_kernels.ops.linear.wide_rule import wide_cost, wide_tilings
+from nvrtc_kernels.tools.bench.contenders import Workload, relative_error
+from nvrtc_kernels.tools.bench.linear import time_layers
 
 
 def main() -> None:

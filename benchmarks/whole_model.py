@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, StaticCache
 
-from nvrtc_kernels.bench.timing import graph_us
+from nvrtc_kernels.checkpoints.presets import PRESETS
 from nvrtc_kernels.integrations.transformers import quantize_model
-from nvrtc_kernels.models.presets import PRESETS
+from nvrtc_kernels.tools.bench.timing import graph_us
 
 PRESET = PRESETS["qwen3.8-27b"]
 FORMATS = {

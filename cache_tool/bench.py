@@ -10,8 +10,8 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from nvrtc_kernels.errors import KernelError
-from nvrtc_kernels.ops.linear.plan import MAX_ROWS
-from nvrtc_kernels.ops.linear.problem import LinearProblem
+from nvrtc_kernels.ops.gemm.plan import MAX_ROWS
+from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.mm_fp4.problem import MmFp4Problem
 from nvrtc_kernels.quant.formats import dtype_name
 
@@ -74,7 +74,7 @@ def bench(
         pending = _linear(split_commas(shape), formats, dtype_name(dtype), batch_invariant, counts, options)
     if plot and not importlib.util.find_spec("matplotlib"):
         raise KernelError("--plot needs matplotlib: pip install matplotlib")
-    from nvrtc_kernels.bench.linear import gpu_name
+    from nvrtc_kernels.tools.bench.linear import gpu_name
 
     gpu, results = gpu_name(), list(pending)
     if as_json:
@@ -84,7 +84,7 @@ def bench(
             if getattr(results[0][1], field, None):
                 _print_times(title, [label for label, _ in results], [getattr(cell, field) for _, cell in results])
     if plot:
-        from nvrtc_kernels.bench.plot import draw
+        from nvrtc_kernels.tools.bench.plot import draw
 
         draw([cell for _, cell in results], gpu, plot)
 
@@ -101,7 +101,7 @@ def _linear(
 ) -> Iterable[Labelled]:
     sizes = [parse_shape(text) for text in shapes or _QWEN_SHAPES]
     problems = [LinearProblem(*size, format, dtype, invariant) for format in formats for size in sizes]
-    from nvrtc_kernels.bench.linear import measure
+    from nvrtc_kernels.tools.bench.linear import measure
 
     cells = (cell for problem in problems for cell in measure(problem, rows, **options))
     return (({"format": cell.format, "N x K": f"{cell.n} x {cell.k}", "M": cell.rows}, cell) for cell in cells)
@@ -111,7 +111,7 @@ def _mm_fp4(
     shapes: list[str], dtype: str, invariant: bool, rows: list[int], options: dict[str, bool]
 ) -> Iterable[Labelled]:
     problems = [MmFp4Problem(*parse_shape(text), dtype, invariant) for text in shapes or _QWEN_SHAPES]
-    from nvrtc_kernels.bench.mm_fp4 import measure
+    from nvrtc_kernels.tools.bench.mm_fp4 import measure
 
     cells = (cell for problem in problems for cell in measure(problem, rows, **options))
     return (({"N x K": f"{cell.n} x {cell.k}", "M": cell.rows}, cell) for cell in cells)
@@ -120,7 +120,7 @@ def _mm_fp4(
 def _moe(
     models: list[str], formats: list[str], dtype: str, invariant: bool, rows: list[int], options: dict[str, bool]
 ) -> Iterable[Labelled]:
-    from nvrtc_kernels.bench.moe import MODELS, measure
+    from nvrtc_kernels.tools.bench.moe import MODELS, measure
 
     layers = [
         (replace(problem, up_format=format, down_format=format, dtype=dtype, batch_invariant=invariant), top_k)
@@ -135,8 +135,8 @@ def _moe(
 
 
 def _attention(groups: list[str], dtype: str, host: bool) -> Iterable[Labelled]:
-    from nvrtc_kernels.bench.attention import measure
-    from nvrtc_kernels.bench.attention_cases import CASES
+    from nvrtc_kernels.tools.bench.attention import measure
+    from nvrtc_kernels.tools.bench.attention_cases import CASES
 
     cases = [case for group in _pick("--case", groups, CASES) for case in group]
     return (({"case": case.name}, measure(case, dtype, host=host)) for case in cases)

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from nvrtc_kernels.doctor import diagnose
-from nvrtc_kernels.validation import run as validation
-from nvrtc_kernels.validation.report import Trial
+from nvrtc_kernels.tools.doctor import diagnose
+from nvrtc_kernels.tools.validation import run as validation
+from nvrtc_kernels.tools.validation.report import Trial
 
 from .text import AsJson, print_json, print_table
 
@@ -17,7 +17,7 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Run layers of a ModelOpt checkpoint through nk.linear, then again in a second process."""
-    from nvrtc_kernels.demo.run import run_demo  # imports torch, which most verbs do without
+    from nvrtc_kernels.tools.demo.run import run_demo  # imports torch, which most verbs do without
 
     report = run_demo(gpu)
     if as_json:

@@ -7,14 +7,14 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from nvrtc_kernels.checkpoints.presets import PRESETS
 from nvrtc_kernels.jit import settings
 from nvrtc_kernels.jit.target import GPUS
 from nvrtc_kernels.models.layers import Layer, Listing
-from nvrtc_kernels.models.presets import PRESETS
-from nvrtc_kernels.models.prewarm import Job, PrewarmReport, choose_targets, model_listing
-from nvrtc_kernels.models.problems import Serving
-from nvrtc_kernels.models.spec import read_spec
 from nvrtc_kernels.quant.formats import FORMATS
+from nvrtc_kernels.warmup.prewarm import Job, PrewarmReport, choose_targets, model_listing
+from nvrtc_kernels.warmup.problems import Serving
+from nvrtc_kernels.warmup.spec import read_spec
 
 from .text import AsJson, parse_shape, print_json, print_table, split_commas
 

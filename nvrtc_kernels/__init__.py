@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from .errors import KernelError as KernelError
     from .errors import UnsupportedError as UnsupportedError
     from .jit.stats import stats as stats
-    from .models.prewarm import prewarm as prewarm
     from .ops.attention.api import flash_attn_func as flash_attn_func
     from .ops.attention.api import flash_attn_varlen_func as flash_attn_varlen_func
     from .ops.attention.api import flash_attn_with_kvcache as flash_attn_with_kvcache
@@ -24,16 +23,17 @@ if TYPE_CHECKING:
     from .ops.linear.explain import explain_linear as explain_linear
     from .ops.linear.module import QuantLinear as QuantLinear
     from .ops.linear.op import linear as linear
-    from .ops.linear.op import preload as preload
     from .ops.mm_fp4.op import mm_fp4 as mm_fp4
     from .ops.mm_fp4.quantize import fp4_quantize as fp4_quantize
     from .ops.moe.op import moe as moe
+    from .ops.preload import preload as preload
     from .quant.packed import PackedWeight as PackedWeight
     from .quant.packed import dequantize as dequantize
     from .quant.packed import pack_weight as pack_weight
     from .quant.quantize import quantize as quantize
     from .quant.shards import cut_shard as cut_shard
     from .quant.shards import fuse_shards as fuse_shards
+    from .warmup.prewarm import prewarm as prewarm
 
 __version__ = "0.1.0"
 
@@ -44,7 +44,7 @@ _HOMES = {
     "KernelError": ".errors",
     "UnsupportedError": ".errors",
     "stats": ".jit.stats",
-    "prewarm": ".models.prewarm",
+    "prewarm": ".warmup.prewarm",
     "flash_attn_func": ".ops.attention.api",
     "flash_attn_varlen_func": ".ops.attention.api",
     "flash_attn_with_kvcache": ".ops.attention.api",
@@ -55,7 +55,7 @@ _HOMES = {
     "explain_linear": ".ops.linear.explain",
     "QuantLinear": ".ops.linear.module",
     "linear": ".ops.linear.op",
-    "preload": ".ops.linear.op",
+    "preload": ".ops.preload",
     "mm_fp4": ".ops.mm_fp4.op",
     "fp4_quantize": ".ops.mm_fp4.quantize",
     "moe": ".ops.moe.op",

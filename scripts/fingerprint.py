@@ -26,19 +26,17 @@ from unittest.mock import patch
 
 import torch
 
+from nvrtc_kernels.checkpoints.presets import PRESETS
 from nvrtc_kernels.jit import driver, tensor_map
 from nvrtc_kernels.jit.cache import Slot
 from nvrtc_kernels.jit.launch import Kernel
 from nvrtc_kernels.jit.program import Program
 from nvrtc_kernels.jit.target import GPUS, Target, gpu_target
-from nvrtc_kernels.models.presets import PRESETS
-from nvrtc_kernels.models.prewarm import model_listing
-from nvrtc_kernels.models.problems import Serving, attention_problems, caches_of, fp4_problems, weight_problems
 from nvrtc_kernels.ops.attention import runner as attention
 from nvrtc_kernels.ops.attention.call import Inputs, make_options
 from nvrtc_kernels.ops.attention.problem import AttentionProblem, MergeProblem
+from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.linear import runner as linear
-from nvrtc_kernels.ops.linear.problem import LinearProblem
 from nvrtc_kernels.ops.mm_fp4 import runner as mm_fp4
 from nvrtc_kernels.ops.mm_fp4.plan import GATE
 from nvrtc_kernels.ops.mm_fp4.problem import MmFp4Problem, QuantizeProblem
@@ -47,6 +45,8 @@ from nvrtc_kernels.ops.moe.problem import MoeProblem
 from nvrtc_kernels.ops.registry import OPS
 from nvrtc_kernels.quant.formats import FORMATS
 from nvrtc_kernels.quant.packed import TORCH_DTYPES
+from nvrtc_kernels.warmup.prewarm import model_listing
+from nvrtc_kernels.warmup.problems import Serving, attention_problems, caches_of, fp4_problems, weight_problems
 
 ROWS = (1, 9, 17, 33, 64, 100, 256, 640, 4096)
 COMPILED_GPUS = ("t4", "a100", "rtx4090", "h100", "b200", "rtx-pro-6000")

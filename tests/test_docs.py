@@ -7,10 +7,11 @@ import shlex
 
 import pytest
 import torch
-from processes import ROOT, get
-from test_command import command
 
-from nvrtc_kernels.models.presets import PRESETS
+from nvrtc_kernels.checkpoints.presets import PRESETS
+from tests.command.test_command import command
+from tests.support.paths import ROOT
+from tests.support.processes import get
 
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 

@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from processes import ROOT
+
+from tests.support.paths import ROOT
 
 pytest.importorskip("hatchling")
 PIP = [sys.executable, "-m", "pip", "--quiet"]

@@ -1,36 +1,34 @@
 """Files that a release wrote must open in every later one. Add files to stored/, and never make them again."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
-from processes import get
 from safetensors.torch import load_file, save
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.jit.bundle import import_bundle
-from nvrtc_kernels.models.prewarm import Job
-from nvrtc_kernels.models.spec import read_spec
 from nvrtc_kernels.ops.registry import OPS
-
-HERE = Path(__file__).parent
+from nvrtc_kernels.warmup.prewarm import Job
+from nvrtc_kernels.warmup.spec import read_spec
+from tests.support.paths import GOLDEN, STORED
+from tests.support.processes import get
 
 
 def test_bundle_and_entry_format_1(empty_cache):
-    assert import_bundle(HERE / "stored" / "bundle-1") == 1
+    assert import_bundle(STORED / "bundle-1") == 1
     assert not get(7)
 
 
 def test_spec_format_1(empty_cache):
     job = Job()
-    job.add_requests(read_spec(str(HERE / "stored" / "spec-1.jsonl")))
+    job.add_requests(read_spec(str(STORED / "spec-1.jsonl")))
     report = job.run(dry_run=True)
     assert [shape["op"] for shape in report.shapes] == ["linear", "custom"] and report.kernels >= 2
 
 
 def test_spec_format_1_of_every_op(empty_cache):
-    path = HERE / "stored" / "spec-1-every-op.jsonl"
+    path = STORED / "spec-1-every-op.jsonl"
     requests = read_spec(str(path))
     assert [request.op for request in requests] == list(OPS)
     for request, line in zip(requests, path.read_text().splitlines(), strict=True):
@@ -41,7 +39,7 @@ def test_spec_format_1_of_every_op(empty_cache):
 
 @pytest.mark.parametrize("layer", ["nvfp4", "w4a4", "fp8", "fp8_block", "mxfp4", "mxfp8"])
 def test_state_dict_layout_1(layer):
-    tensors = load_file(HERE / "stored" / "state-dict-1.safetensors")
+    tensors = load_file(STORED / "state-dict-1.safetensors")
     state = {key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{layer}.")}
     format, input_scale = ("nvfp4", 1.0) if layer == "w4a4" else (layer, None)
     blank = nk.pack_weight(*nk.quantize(torch.zeros(16, 64), format), format, input_scale=input_scale)
@@ -52,5 +50,5 @@ def test_state_dict_layout_1(layer):
 
 
 def test_pickled_weight_format_1():
-    w = torch.load(HERE / "stored" / "weight-1.pt", weights_only=False)
-    assert torch.equal(nk.dequantize(w), load_file(HERE / "golden" / "modelopt_nvfp4_edge.safetensors")["dequant_f32"])
+    w = torch.load(STORED / "weight-1.pt", weights_only=False)
+    assert torch.equal(nk.dequantize(w), load_file(GOLDEN / "modelopt_nvfp4_edge.safetensors")["dequant_f32"])

@@ -1,1 +1,1 @@
-"""A model's files -> its quantised layers as an engine runs them -> their kernels."""
+"""A model's architecture -> its layers, with the shapes in which an engine runs them."""

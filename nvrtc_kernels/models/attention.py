@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..checkpoints.json_files import field
 from ..ops.attention.problem import MAX_HEADS
 from .families import Config
-from .json_files import field
 
 _ALIASES = {
     "hidden_size": ("n_embd", "d_model"),

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..checkpoints.json_files import field, strings
 from ..quant.formats import MAX_DIM, MAX_EXPERTS
-from .json_files import field, strings
 from .projections import Group, Projection, Span, column, row
 
 MAX_LAYERS = 1024

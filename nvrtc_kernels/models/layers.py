@@ -6,15 +6,16 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
+from ..checkpoints.headers import Found, read_headers
+from ..checkpoints.names import Rules, canonical
+from ..checkpoints.schemes import Scheme, has_fp8_kv_cache, read_scheme, uniform_scheme
+from ..checkpoints.sources import Source
 from ..errors import UnsupportedError
 from ..quant.formats import FORMATS, FP8_BLOCK, check_shape, get_format
 from .attention import Attention, attention_layers, has_attention
 from .families import FAMILIES, experts_activation, family_groups
-from .headers import Found, header_groups, read_headers
-from .names import Rules, canonical
 from .projections import Group, Projection
-from .schemes import Scheme, has_fp8_kv_cache, read_scheme, uniform_scheme
-from .sources import Source
+from .usual_names import header_groups
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from ..jit.target import Target
 from .attention import plan as attention
 from .attention.problem import AttentionProblem, MergeProblem
 from .custom import problem as custom
+from .gemm.problem import LinearProblem
 from .linear import plan as linear
-from .linear.problem import LinearProblem
 from .mm_fp4 import plan as mm_fp4
 from .mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from .moe import plan as moe

@@ -5,9 +5,10 @@ import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
-from twins import GOLDEN, edited, tiny
 
 from nvrtc_kernels.integrations.transformers import quantize_model
+from tests.support.paths import GOLDEN
+from tests.support.twins import edited, tiny
 
 SIZES = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32, "vocab_size": 100, "pad_token_id": 0}
 # Every token takes all four experts, so rounding cannot change a choice.

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 from prompts import NEW_TOKENS, PROMPTS
-from twins import load, write_twin
 
 from nvrtc_kernels.jit.target import gpu_target
-from nvrtc_kernels.models.prewarm import Job, model_listing
-from nvrtc_kernels.models.problems import Serving
+from nvrtc_kernels.warmup.prewarm import Job, model_listing
+from nvrtc_kernels.warmup.problems import Serving
+from tests.support.twins import load, write_twin
 
 HERE = Path(__file__).parent
 ALL = "linear,moe,attention"
@@ -28,7 +28,7 @@ def free_port():
 
 def start(script, jobs, folder, beside=None, **env):
     """One process for each job. `beside` names a folder of the environment with an engine's official wheel."""
-    path = [*([Path(sys.prefix, beside)] if beside else []), HERE, HERE.parent]
+    path = [*([Path(sys.prefix, beside)] if beside else []), HERE, HERE.parents[1]]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "NVRTC_KERNELS_ENABLE": ALL} | env
     results, log = [folder / f"result-{rank}.json" for rank in range(len(jobs))], folder / "log"
     with log.open("w") as file:

@@ -5,18 +5,18 @@ import os
 import pytest
 import sglang_generate
 import torch
-from attention_oracle import Case
-from oracle import assert_rounded
 from runs import ALL, free_port
 from sglang.srt.layers.linear import MergedColumnParallelLinear
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.quantization import modelopt_quant as modelopt
-from test_engine_calls import fp4_operand
-from twins import GOLDEN
 
 from nvrtc_kernels.integrations.engines import attention, policy
 from nvrtc_kernels.integrations.sglang import register
-from nvrtc_kernels.integrations.sglang.plugin import SGLANG
+from nvrtc_kernels.integrations.sglang.settings import SGLANG
+from tests.integrations.test_engine_calls import fp4_operand
+from tests.support.attention_oracle import Case
+from tests.support.oracle import assert_rounded
+from tests.support.paths import GOLDEN
 
 FP8 = modelopt.ModelOptFp8Config(is_checkpoint_fp8_serialized=True, packed_modules_mapping={})
 NVFP4 = modelopt.ModelOptFp4Config(is_checkpoint_nvfp4_serialized=True, group_size=16, packed_modules_mapping={})

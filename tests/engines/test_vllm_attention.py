@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import preloads
 import pytest
 import torch
-from attention_oracle import FP8, Case
-from oracle import poisoned
 from runs import prewarmed
-from twins import GOLDEN
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_load import configured
 
-from nvrtc_kernels.integrations.vllm.plugin import VLLM
+from nvrtc_kernels.integrations.vllm.settings import VLLM
+from tests.support.attention_oracle import FP8, Case
+from tests.support.oracle import poisoned
+from tests.support.paths import GOLDEN
 
 MODEL = GOLDEN / "tiny_llama_mixed"
 

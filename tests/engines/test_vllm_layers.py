@@ -8,9 +8,7 @@ import preloads
 import pytest
 import torch
 import vllm
-from oracle import assert_rounded
 from safetensors.torch import load_file
-from twins import GOLDEN, exact_weight
 from vllm import envs
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLinear
@@ -20,8 +18,11 @@ from vllm_load import configured, get_model
 import nvrtc_kernels as nk
 from nvrtc_kernels.integrations.engines import fp4, policy
 from nvrtc_kernels.integrations.vllm import register
-from nvrtc_kernels.integrations.vllm.plugin import VLLM
+from nvrtc_kernels.integrations.vllm.settings import VLLM
 from nvrtc_kernels.jit.target import gpu_target
+from tests.support.oracle import assert_rounded
+from tests.support.paths import GOLDEN
+from tests.support.twins import exact_weight
 
 
 @pytest.fixture(autouse=True)

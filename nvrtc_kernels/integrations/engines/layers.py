@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.linear.op import linear, preload
-from ...ops.linear.problem import LinearProblem
+from ...ops.gemm.problem import LinearProblem
+from ...ops.linear.op import linear
 from ...ops.moe.op import moe
 from ...ops.moe.problem import MoeProblem
+from ...ops.preload import preload
 from ...quant.checkpoint import block_grid
 from ...quant.formats import FP8_BLOCK, dtype_name
 from ...quant.packed import PackedWeight, pack_weight

@@ -8,7 +8,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 
 from ..engines.attention import FP8, attend, load, sglang_kvcache, sglang_varlen
 from ..engines.engine import wrap
-from .plugin import SGLANG
+from .settings import SGLANG
 
 _BACKEND = "sglang.srt.layers.attention.flashattention_backend:FlashAttentionBackend"
 

@@ -1,16 +1,8 @@
-"""SGLang's settings, and turning the parts on."""
+"""Turns the parts on."""
 
-from ..engines.engine import Engine, require
+from ..engines.engine import require
 from ..engines.switches import weight_only
-
-
-def _is_deterministic() -> bool:
-    from sglang.srt.runtime_context import get_exec
-
-    return bool(get_exec().deterministic.enable_deterministic_inference)
-
-
-SGLANG = Engine("SGLang", ("1.0.1",), _is_deterministic)
+from .settings import SGLANG
 
 
 def plug_in(parts: set[str]) -> None:

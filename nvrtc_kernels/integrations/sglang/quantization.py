@@ -16,7 +16,7 @@ from sglang.srt.runtime_context import get_exec, get_lora
 from ..engines.engine import require
 from ..engines.methods import EXPERT_PARAMETERS, LINEAR_PARAMETERS, ExpertsMethod, LinearMethod, hook_configs
 from ..engines.policy import EXPERT_ALGORITHMS, reason_to_leave, reason_to_leave_experts
-from .plugin import SGLANG
+from .settings import SGLANG
 
 _BASES = "sglang.srt.layers.quantization.base_config"
 _MODELOPT = "sglang.srt.layers.quantization.modelopt_quant"

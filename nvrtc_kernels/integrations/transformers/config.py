@@ -10,9 +10,9 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils.hub import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...models.json_files import field, read_object
-from ...models.schemes import WEIGHT_ONLY, group_formats
-from ...models.sources import QUANT_FILE
+from ...checkpoints.json_files import field, read_object
+from ...checkpoints.schemes import WEIGHT_ONLY, group_formats
+from ...checkpoints.sources import QUANT_FILE
 from ...quant.formats import FORMATS
 
 METHOD = "modelopt"

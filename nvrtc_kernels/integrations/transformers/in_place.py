@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...models.names import Rules, canonical
+from ...checkpoints.names import Rules, canonical
 from ...ops.linear.module import QuantLinear
 from ...quant.formats import FP8_BLOCK, check_shape, get_format
 from ...quant.packed import DTYPE_NAMES, PackedWeight, pack_weight

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ...models.stored import StoredModel
+from ...checkpoints.stored import StoredModel
 from ...ops.linear.module import QuantLinear
 from ...quant.checkpoint import parse
 from ...quant.formats import FORMATS, FP8_BLOCK

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from transformers.quantizers.base import HfQuantizer
 
+from ...checkpoints.json_files import read_object
+from ...checkpoints.schemes import quantises_activations
+from ...checkpoints.sources import QUANT_FILE, Source
+from ...checkpoints.stored import CALIBRATION, StoredModel
 from ...errors import UnsupportedError
 from ...jit import driver
-from ...models.json_files import read_object
-from ...models.schemes import quantises_activations
-from ...models.sources import QUANT_FILE, Source
-from ...models.stored import CALIBRATION, StoredModel
 from ...quant.packed import DTYPE_NAMES
 from .config import METHOD, ModelOptConfig
 from .layers import algorithms, install, untie

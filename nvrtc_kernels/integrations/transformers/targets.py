@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from ...checkpoints.stored import StoredLayer, StoredModel
 from ...errors import UnsupportedError
-from ...models.stored import StoredLayer, StoredModel
 from .experts import LEAVES
 
 _EXPERT = re.compile(r"(.+)\.(\d+)\.([^.]+)")

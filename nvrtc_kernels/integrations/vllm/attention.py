@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..engines.attention import attend, load, vllm_varlen
 from ..engines.engine import require, wrap
-from .plugin import VLLM
+from .settings import VLLM
 
 _BACKENDS = "vllm.v1.attention.backends"
 _LAYERS = "vllm.model_executor.layers.attention"

@@ -1,26 +1,12 @@
-"""vLLM's settings, and turning the parts on."""
+"""Turns the parts on."""
 
 import os
 from functools import partial
 
 from ... import __version__
-from ..engines.engine import Engine, require
+from ..engines.engine import require
 from ..engines.switches import ENABLE, WEIGHT_ONLY, weight_only
-
-
-def _is_deterministic() -> bool:
-    from vllm import envs
-
-    return bool(envs.VLLM_BATCH_INVARIANT)
-
-
-def _strict_switch() -> str | None:
-    from vllm import envs
-
-    return "VLLM_STRICT_QUANT_SCHEME" if getattr(envs, "VLLM_STRICT_QUANT_SCHEME", False) else None
-
-
-VLLM = Engine("vLLM", ("0.32.0", "0.35.0"), _is_deterministic, _strict_switch)
+from .settings import VLLM
 
 
 def plug_in(parts: set[str]) -> None:

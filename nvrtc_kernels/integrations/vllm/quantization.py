@@ -17,7 +17,7 @@ from vllm.model_executor.layers.quantization import modelopt
 from ..engines.engine import require, wrap
 from ..engines.methods import EXPERT_PARAMETERS, LINEAR_PARAMETERS, ExpertsMethod, LinearMethod, hook_configs
 from ..engines.policy import EXPERT_ALGORITHMS, reason_to_leave, reason_to_leave_experts
-from .plugin import VLLM
+from .settings import VLLM
 
 _MODELOPT = "vllm.model_executor.layers.quantization.modelopt"
 _CONFIGS = ("ModelOptFp8Config", "ModelOptNvFp4Config", "ModelOptMixedPrecisionConfig")

@@ -6,10 +6,11 @@ from ...jit.gate import TESTED
 from ...jit.target import Target, gpu_target
 from ...quant.formats import check_input_format, dtype_name
 from ..explanation import Explanation
+from ..gemm.plan import bucket_of
+from ..gemm.problem import LinearProblem
 from ..mm_fp4 import plan as fp4_plan
 from ..mm_fp4.problem import MmFp4Problem
-from .plan import bucket_of, choose_tiling
-from .problem import LinearProblem
+from .plan import choose_tiling
 
 
 def explain_linear(

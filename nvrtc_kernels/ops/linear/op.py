@@ -5,13 +5,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix, require_packed
+from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix
 from ..arguments import check_input, check_out, check_tensor
+from ..gemm.problem import LinearProblem
+from ..gemm.reference import linear_reference
 from ..mm_fp4 import linear as w4a4
-from ..moe.op import preload_experts
 from ..tracing import define_op_with_out, is_eager
-from .problem import LinearProblem
-from .reference import linear_reference
 from .runner import Runner
 
 _W4A4 = "w4a4"  # what the torch ops call the format of a weight with an input_scale
@@ -22,22 +21,11 @@ def _runner(n: int, k: int, format: str, dtype: torch.dtype, batch_invariant: bo
     return Runner(LinearProblem(n, k, format, DTYPE_NAMES[dtype], batch_invariant), device)
 
 
-def preload(
-    w: PackedWeight, w_down: PackedWeight | None = None, *, activation: str = "swiglu", batch_invariant: bool = False
-) -> None:
-    """Loads every kernel that calls can need, so that no later one compiles or reads the disk.
-
-    One weight is for nk.linear. Two stacks and an activation are for nk.moe.
-    """
-    require_packed(w)
-    if w_down is not None:
-        preload_experts(w, w_down, activation, bool(batch_invariant))
-    elif w._experts:
-        raise ValueError("w is a stack of experts; nk.moe's kernels need both stacks: preload(w_up, w_down)")
-    elif w.device.type == "cuda" and w._w4a4:
-        w4a4.load_all(w._n, w._k, w._dtype, bool(batch_invariant), w.device.index)
+def preload_linear(w: PackedWeight, batch_invariant: bool) -> None:
+    if w.device.type == "cuda" and w._w4a4:
+        w4a4.load_all(w._n, w._k, w._dtype, batch_invariant, w.device.index)
     elif w.device.type == "cuda":
-        _runner(w._n, w._k, w._format, w._dtype, bool(batch_invariant), w.device.index).load_all()
+        _runner(w._n, w._k, w._format, w._dtype, batch_invariant, w.device.index).load_all()
 
 
 def linear(

@@ -4,24 +4,15 @@ from functools import lru_cache, partial
 
 from ...jit.program import Program
 from ...jit.target import Target
+from ..gemm.problem import LinearProblem
 from ..hardware import require_arithmetic
-from .problem import LinearProblem
 from .skinny_rule import SKINNY_TOKENS, skinny_tiling
 from .tilings import Tiling
 from .wide_rule import wide_cost, wide_tilings
 
-MAX_ROWS = 2**24
 # A layer's wide kernels are the best ones for these numbers of rows, each only if it beats the kernels before it
 # by the factor given: the sizes in between get their own just to level a cliff. A call takes the cheapest kernel.
 _PROBES = dict.fromkeys((4096, 1024, 512, 256, 128, 64), 1.03) | dict.fromkeys((640, 384, 288, 192, 144, 96), 1.1)
-_LAST_BUCKET = 16384
-
-
-def bucket_of(rows: int) -> int:
-    """Calls in one bucket get the same kernel."""
-    if not 0 <= rows <= MAX_ROWS:
-        raise ValueError(f"x has {rows} rows; the limit is {MAX_ROWS}")
-    return 8 if rows <= 8 else min(rows + 15 & -16, _LAST_BUCKET)
 
 
 @lru_cache(maxsize=16384)

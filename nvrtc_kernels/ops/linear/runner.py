@@ -9,8 +9,9 @@ from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...jit.tensor_map import NO_MAP, matrix_map
 from ..arguments import row_stride_of
-from .plan import all_tilings, bucket_of, choose_tiling
-from .problem import LinearProblem
+from ..gemm.plan import bucket_of
+from ..gemm.problem import LinearProblem
+from .plan import all_tilings, choose_tiling
 from .tilings import Tiling, Variant
 
 _Launch = tuple[Kernel, int, int, int]  # the kernel, its blocks, and the rows in a box of x and of y

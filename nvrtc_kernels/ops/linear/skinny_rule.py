@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from ...jit.target import Target
 from ...quant.formats import ceil_div, get_format
+from ..gemm.problem import LinearProblem
 from ..hardware import blocks_per_sm, is_hopper
-from .problem import LinearProblem
 from .tilings import Skinny
 
 SKINNY_TOKENS = (8, 16, 32)

@@ -6,8 +6,8 @@ from typing import Any
 from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import ceil_div, get_format
+from ..gemm.problem import LinearProblem
 from ..hardware import blocks_per_sm, is_hopper, register_budget, shared_budget
-from .problem import LinearProblem
 
 _OPERANDS = "PPPPPPqqi4x"  # templates/linear/operands.cu.j2
 _TENSOR_MAP = "128s"

@@ -6,8 +6,8 @@ from itertools import product, takewhile
 
 from ...jit.target import Target
 from ...quant.formats import ceil_div
+from ..gemm.problem import LinearProblem
 from ..hardware import blocks_per_sm, is_hopper
-from .problem import LinearProblem
 from .skinny_rule import skinny_tiling
 from .tilings import Skinny, Tiled, Tiling, Wgmma
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ...jit.gate import Gate
 from ...jit.program import Program
 from ...jit.target import Target
-from ..linear.plan import bucket_of
+from ..gemm.plan import bucket_of
 from .problem import MmFp4Problem, QuantizeProblem
 from .rule import TOKENS, cost, skinny_tilings, wide_tilings
 from .tilings import Tiling, Wgmma, quantize_program, widen_program

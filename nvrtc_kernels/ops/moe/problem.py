@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...quant.formats import check_experts
-from ..linear.problem import LinearProblem
+from ..gemm.problem import LinearProblem
 
 ACTIVATIONS = {"swiglu": 2, "relu2": 1}  # rows of w_up for each of the activation's outputs
 

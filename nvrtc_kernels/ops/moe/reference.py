@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..linear.reference import linear_reference
+from ..gemm.reference import linear_reference
 from .problem import MoeProblem
 
 Stack = tuple[Tensor, Tensor]  # a PackedWeight's tiles and scales

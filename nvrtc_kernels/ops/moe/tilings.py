@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import TILE_K, TILE_N, ceil_div, get_format
+from ..gemm.problem import LinearProblem
 from ..hardware import is_hopper, register_budget, shared_budget
-from ..linear.problem import LinearProblem
 from .problem import MoeProblem
 
 _CHOICES = "Pii"  # templates/moe/groups.cu.j2

@@ -1,0 +1,78 @@
+"""Quantised layers as the headers of safetensors files give them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from ..quant.formats import FORMATS, FP8_BLOCK, ceil_div
+from .names import canonical
+
+_WEIGHT = re.compile(r"(.+)\.(?:weight|weight_packed|qweight)")
+_SCALED_BY_BYTES = {(4, "F8_E4M3"): "nvfp4"} | {
+    (bits, dtype): f"mxfp{bits}" for bits in (4, 8) for dtype in ("U8", "F8_E8M0")
+}
+_PLAIN = ("F64", "F32", "F16", "BF16")
+Header = dict[str, tuple[str, list[int]]]  # each tensor's dtype and shape
+
+
+@dataclass(frozen=True)
+class Found:
+    format: str  # one of FORMATS, or the description of one that no kernel has
+    n: int
+    k: int
+
+    def agrees(self, format: str, n: int, k: int) -> bool:
+        """`n` may be padded to a multiple of 64, as a vocabulary is. One block's scale looks like a tensor's."""
+        one_block = format == "fp8_block" and max(n, k) <= FP8_BLOCK
+        return self.format == ("fp8" if one_block else format) and k == self.k and n in (self.n, self.n + -self.n % 64)
+
+
+def read_header(path: Path) -> Header:
+    """Reads no tensor."""
+    try:
+        with safe_open(path, "np") as file:
+            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+            return {name: (part.get_dtype(), part.get_shape()) for name, part in parts.items()}
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"cannot read the header of {path}: {error}") from error
+
+
+def read_headers(folder: Path) -> dict[str, Found]:
+    """By canonical name."""
+    tensors = {
+        name: entry for path in sorted(folder.glob("*.safetensors")) for name, entry in read_header(path).items()
+    }
+    return {canonical(name): layer for name, layer in quantised_layers(tensors).items()}
+
+
+def quantised_layers(tensors: Header) -> dict[str, Found]:
+    found = {}
+    for name, (dtype, shape) in tensors.items():
+        if dtype in _PLAIN or len(shape) < 2:
+            continue
+        if match := _WEIGHT.fullmatch(name):
+            scale = tensors.get(f"{match[1]}.weight_scale") or tensors.get(f"{match[1]}.weight_scale_inv")
+            found[match[1]] = _identify(dtype, shape, scale)
+        elif len(shape) > 2 and ".experts." in name and "scale" not in name:
+            found[name] = _identify(dtype, shape, None)
+    return found
+
+
+def _identify(dtype: str, shape: list[int], scale: tuple[str, list[int]] | None) -> Found:
+    bits = {"U8": 4, "F8_E4M3": 8}.get(dtype)
+    if bits and scale and len(shape) == 2:
+        n, k, sizes = shape[0], shape[1] * 8 // bits, [size for size in scale[1] if size != 1]
+        if scale[0] in _PLAIN and bits == 8:
+            blocks = [ceil_div(size, FP8_BLOCK) for size in (n, k) if size > FP8_BLOCK]
+            if sizes in ([], [n], blocks):
+                return Found("fp8" if sizes in ([], [n]) else "fp8_block", n, k)
+        name = _SCALED_BY_BYTES.get((bits, scale[0]))
+        if name and scale[1] == [n, k // FORMATS[name].group]:
+            return Found(name, n, k)
+    return Found(
+        f"a {dtype} weight of shape {shape} with {f'{scale[0]} scales of shape {scale[1]}' if scale else 'no scales'}",
+        1,
+        1,
+    )

@@ -1,0 +1,1 @@
+"""What the linear op, the experts and mm_fp4 share."""

@@ -1,0 +1,21 @@
+"""nk.preload."""
+
+from ..quant.packed import PackedWeight, require_packed
+from .linear.op import preload_linear
+from .moe.op import preload_experts
+
+
+def preload(
+    w: PackedWeight, w_down: PackedWeight | None = None, *, activation: str = "swiglu", batch_invariant: bool = False
+) -> None:
+    """Loads every kernel that calls can need, so that no later one compiles or reads the disk.
+
+    One weight is for nk.linear. Two stacks and an activation are for nk.moe.
+    """
+    require_packed(w)
+    if w_down is not None:
+        preload_experts(w, w_down, activation, bool(batch_invariant))
+    elif w._experts:
+        raise ValueError("w is a stack of experts; nk.moe's kernels need both stacks: preload(w_up, w_down)")
+    else:
+        preload_linear(w, bool(batch_invariant))

@@ -1,0 +1,162 @@
+"""One random layer of experts, and each library's way to run it."""
+
+import copy
+import importlib.util
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...jit import driver
+from ...jit.launch import Kernel
+from ...jit.streams import current_stream
+from ...ops.gemm.problem import LinearProblem
+from ...ops.moe.op import moe
+from ...ops.moe.problem import MoeProblem
+from ...ops.moe.tilings import sum_blocks, sum_program
+from ...quant.checkpoint import Checkpoint, parse
+from ...quant.formats import ceil_div
+from ...quant.packed import TORCH_DTYPES, PackedWeight, pack_weight
+from ...quant.quantize import quantize
+from .contenders import humming_layers
+from .timing import ROTATED_BYTES, copies_for
+
+Call = Callable[[], Tensor]
+_MOST_CALLS = 64
+_HUMMING_ACTIVATIONS = {
+    "swiglu": ("binary_split", "__fdividef(a, 1.0f + __expf(-a)) * b"),
+    "relu2": ("unary", "fmaxf(a, 0.0f) * a"),
+}
+
+
+@dataclass(frozen=True)
+class Batch:
+    x: Tensor
+    weights: Tensor
+    # Each call's ids, and the copy of the layer that it runs on. All touch as many experts, but not the same ones.
+    routings: list[tuple[int, Tensor]]
+    touched_bytes: int
+
+
+class Workload:
+    def __init__(self, problem: MoeProblem) -> None:
+        self.problem = problem
+        self.dtype = TORCH_DTYPES[problem.dtype]
+        self.stored = self._random_stack(problem.up), self._random_stack(problem.down)
+        self.nbytes = sum(stack.weight.nbytes + stack.weight_scale.nbytes for stack in self.stored)
+        packed = [pack_weight(*stack.tensors(), stack.format.name, dtype=self.dtype) for stack in self.stored]
+        count = 1 if self.nbytes >= ROTATED_BYTES else min(copies_for(self.nbytes), _MOST_CALLS)
+        self.copies: list[list[PackedWeight]] = [packed, *(copy.deepcopy(packed) for _ in range(count - 1))]
+
+    def _random_stack(self, layer: LinearProblem) -> Checkpoint:
+        """A few different experts, repeated."""
+        dense = torch.randn(min(7, self.problem.experts), layer.n, layer.k, dtype=self.dtype, device="cuda")
+        which = torch.arange(self.problem.experts, device="cuda") % len(dense)
+        tensors = quantize(dense.mul_(layer.k**-0.5), layer.format)
+        weight, scale, factor = (None if tensor is None else tensor[which] for tensor in tensors)
+        return parse(weight, scale, factor, layer.format)
+
+    def batch(self, tokens: int, top_k: int) -> Batch:
+        """Each token chooses its experts uniformly."""
+        experts = self.problem.experts
+        x = torch.randn(tokens, self.problem.hidden, dtype=self.dtype, device="cuda")
+        weights, ids = torch.randn(tokens, experts, device="cuda").topk(top_k)
+        touched, ranks = ids.unique(return_inverse=True)
+        order, nbytes = torch.randperm(experts, device="cuda"), self.nbytes // experts * len(touched)
+        routings = []
+        for call in range(min(max(4, ceil_div(4 * ROTATED_BYTES, nbytes)), _MOST_CALLS)):
+            turn, twin = divmod(call, len(self.copies))
+            routings.append((twin, order[(ranks + turn * len(touched)) % experts].int()))
+        return Batch(x, weights.softmax(1), routings, nbytes)
+
+    def exact(self, batch: Batch) -> Tensor:
+        """The last call's result in fp32."""
+        ids, y = batch.routings[-1][1], torch.zeros_like(batch.x, dtype=torch.float32)
+        for expert in ids.unique().tolist():
+            up, down = (_expert(stack, expert).dequantize() for stack in self.stored)
+            tokens, slots = (ids == expert).nonzero(as_tuple=True)
+            h = batch.x[tokens].float() @ up.T
+            first, last = h[:, : self.problem.width], h[:, -self.problem.width :]
+            h = (torch.nn.functional.silu(first) if self.problem.gated else first.relu()) * last
+            y.index_add_(0, tokens, h @ down.T * batch.weights[tokens, slots, None])
+        return y
+
+    def ours(self, batch: Batch) -> list[Call]:
+        run = partial(moe, activation=self.problem.activation, batch_invariant=self.problem.batch_invariant)
+        return [partial(run, batch.x, *self.copies[twin], ids, batch.weights) for twin, ids in batch.routings]
+
+    def humming(self, batch: Batch) -> list[list[Call]]:
+        """With and without overlapped launches; empty if Humming is absent or is not compared on these formats.
+
+        Humming has the two GEMMs, here indexed as in vLLM, and the activation. It has no sort and no weighted sum,
+        so its routes are sorted before the timing, and it uses our sum.
+        """
+        if {self.problem.up_format, self.problem.down_format} != {"nvfp4"} or not importlib.util.find_spec("humming"):
+            return []
+        return [
+            [self._humming_call(batch, *routing, overlap) for routing in batch.routings] for overlap in (False, True)
+        ]
+
+    def _humming_call(self, batch: Batch, twin: int, ids: Tensor, overlap: bool) -> Call:
+        from humming.ops import process_input
+
+        problem, device = self.problem, batch.x.get_device()
+        up, down = (
+            _indexed(layers[twin], ids, top_k, overlap)
+            for layers, top_k in zip(self._humming_layers, (ids.shape[1], 1), strict=True)
+        )
+        kind, formula = _HUMMING_ACTIVATIONS[problem.activation]
+        add_up, blocks = self._sum_kernel, sum_blocks(problem, len(ids), floats=False)
+
+        def call() -> Tensor:
+            h = process_input(up(batch.x), activation_type=kind, activation_impl=formula, use_pdl=overlap)[0]
+            outputs, y = down(h), torch.empty_like(batch.x)
+            choices = ids.data_ptr(), False, problem.experts, batch.weights.data_ptr(), 0
+            buffers = outputs.data_ptr(), y.data_ptr(), problem.hidden, ids.shape[1]
+            add_up.launch(blocks, current_stream(device), choices + buffers)
+            return y
+
+        return call
+
+    @cached_property
+    def _sum_kernel(self) -> Kernel:
+        return Kernel(sum_program(self.problem, driver.current_target(), floats=False), torch.cuda.current_device())
+
+    @cached_property
+    def _humming_layers(self) -> list[list[Any]]:
+        """The copies of the first GEMM's layer, and of the second's."""
+        return [humming_layers(stack.tensors(), self.dtype, len(self.copies), pad_n=128) for stack in self.stored]
+
+
+def _expert(stack: Checkpoint, expert: int) -> Checkpoint:
+    factor = None if stack.global_scale is None else stack.global_scale[expert]
+    return Checkpoint(stack.format, stack.weight[expert], stack.weight_scale[expert], factor)
+
+
+def _indexed(layer: Any, ids: Tensor, top_k: int, overlap: bool) -> Callable[[Tensor], Tensor]:
+    """One of Humming's GEMMs, with the tuning that its own heuristics choose for this many routes."""
+    from humming.tune import get_heuristics_config
+
+    routes, ranges = ids.numel(), get_heuristics_config(layer.humming_config, gemm_type="indexed")
+    tuning = next(tuning for above, most, tuning in ranges if above < routes <= most)
+    size = tuning["block_shape"][0]
+    experts, order = ids.flatten().long().sort(stable=True)
+    counts = experts.bincount(minlength=layer.num_experts)
+    blocks = (counts + size - 1) // size
+    gaps = blocks * size - counts
+    sorted_ids = ids.new_full((int(blocks.sum()) * size,), routes)
+    sorted_ids[torch.arange(routes, device=ids.device) + (gaps.cumsum(0) - gaps)[experts]] = order.int()
+    return partial(
+        layer,
+        sorted_ids=sorted_ids,
+        expert_ids=torch.repeat_interleave(blocks).int(),
+        num_tokens_padded=ids.new_tensor(len(sorted_ids)),
+        top_k=top_k,
+        valid_shape_m=routes,
+        compute_config=json.dumps({"gemm_type": "indexed"}),
+        tuning_config=json.dumps(tuning | {"use_pdl": overlap}),
+    )

@@ -1,0 +1,133 @@
+"""The state of everything that kernels depend on, with the fix for each problem."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from ..errors import KernelError
+from ..jit import compiler, driver, settings, upkeep
+from ..jit.target import SHARED_BYTES, Target, parse_arch
+from .validation.run import gated
+
+_LOW_DISK_BYTES = 100 << 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warning", "error"]  # a warning limits what this machine can do; an error is a fault
+    detail: str
+    fix: str = ""
+
+
+def diagnose() -> list[Finding]:
+    return [*_variables(), _nvrtc(), *_gpus(), _torch(), *_caches()]
+
+
+def _variables() -> Iterator[Finding]:
+    try:
+        if not settings.jit_allowed():
+            yield Finding("settings", "ok", "NVRTC_KERNELS_JIT=0: a cache miss is an error")
+    except ValueError as error:
+        yield Finding("settings", "error", str(error), "unset NVRTC_KERNELS_JIT, or set it to 0 or 1")
+    try:
+        if names := settings.unvalidated():
+            detail = f"kernels that never ran on their hardware are on, unchecked, for {', '.join(sorted(names))}"
+            yield Finding("settings", "warning", detail, "unset NVRTC_KERNELS_UNVALIDATED, and run doctor --validate")
+    except ValueError as error:
+        yield Finding("settings", "error", str(error), "correct or unset NVRTC_KERNELS_UNVALIDATED")
+    if forced := settings.forced_arch():
+        fix = "unset NVRTC_KERNELS_ARCH unless you are testing"
+        try:
+            yield Finding("settings", "warning", f"kernels are planned for {parse_arch(forced)}", fix)
+        except ValueError as error:
+            yield Finding("settings", "error", f"NVRTC_KERNELS_ARCH: {error}", fix)
+
+
+def _nvrtc() -> Finding:
+    try:
+        made = compiler.compile_source(
+            'extern "C" __global__ void probe() {}', "probe", Target("sm_75", 1, SHARED_BYTES["sm_75"])
+        )
+    except KernelError as error:
+        return Finding("nvrtc", "error", str(error), compiler.INSTALL_FIX)
+    return Finding("nvrtc", "ok", f"version {made.nvrtc_version} compiles")
+
+
+def _gpus() -> Iterator[Finding]:
+    try:
+        count = driver.gpu_count()
+    except KernelError as error:
+        fix = "to run kernels, install NVIDIA driver 580 or later, or give the container a GPU; prewarm needs none"
+        yield Finding("driver", "warning" if isinstance(error, driver.NoDriverError) else "error", str(error), fix)
+        return
+    yield Finding("driver", "ok", "supports CUDA {}.{}".format(*driver.cuda_version()))
+    if not count:
+        yield Finding(
+            "gpu", "warning", "the driver sees no GPU", "check CUDA_VISIBLE_DEVICES; prewarm --gpu NAME needs none"
+        )
+    for index in range(count):
+        try:
+            target = driver.device_target(index)
+        except (KernelError, ValueError) as error:
+            yield Finding("gpu", "error", str(error), "use a Turing or later GPU, with NVRTC_KERNELS_ARCH unset")
+        else:
+            detail = f"{index}: {driver.device_name(index)}, {target.arch}, {target.sms} SMs; kernels {target.tested}"
+            yield Finding("gpu", "ok", detail)
+            yield from _gates(index)
+
+
+def _gates(device: int) -> Iterator[Finding]:
+    for gate in gated(device):
+        subject, fix = f"{device}: this architecture's own {gate.name} kernel", "nvrtc-kernels doctor --validate"
+        if gate.has_passed(device):
+            yield Finding("gpu", "ok", f"{subject} passed its validation")
+        else:
+            detail = f"{subject} has not passed a validation, and is off unless NVRTC_KERNELS_UNVALIDATED names it"
+            yield Finding("gpu", "warning", detail, fix)
+
+
+def _torch() -> Finding:
+    fix = f"to run kernels, install a CUDA {compiler.NVRTC_MAJOR} build of torch 2.11 or later"
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        return Finding("torch", "error", f"cannot be imported: {error}", fix)
+    if (cuda := torch.version.cuda) and cuda.startswith(f"{compiler.NVRTC_MAJOR}."):
+        return Finding("torch", "ok", f"{torch.__version__}, CUDA {cuda}")
+    return Finding("torch", "warning", f"{torch.__version__} is a {f'CUDA {cuda}' if cuda else 'CPU'} build", fix)
+
+
+def _caches() -> Iterator[Finding]:
+    root, move = settings.cache_dir(), "set NVRTC_KERNELS_CACHE_DIR to a writable folder with room"
+    try:
+        existing = next(folder for folder in (root.absolute(), *root.absolute().parents) if folder.exists())
+        with tempfile.TemporaryFile(dir=existing):
+            free = shutil.disk_usage(existing).free
+        if free < _LOW_DISK_BYTES:
+            yield Finding(
+                "cache", "warning", f"{root} has only {free >> 20} MiB free", f"nvrtc-kernels prune, or {move}"
+            )
+    except OSError as error:
+        yield Finding(
+            "cache", "warning", f"{root} is not writable ({error.strerror}), so new kernels are not kept", move
+        )
+    for cache in dict.fromkeys([root, *settings.read_only_caches()]):
+        entries = upkeep.scan([cache])
+        if cache != root and not cache.is_dir():
+            yield Finding("cache", "error", f"{cache} is no folder", "correct NVRTC_KERNELS_CACHE_PATH")
+        elif damaged := sum(bool(stored.damage()) for stored in entries):
+            fix = (
+                "nvrtc-kernels verify --fix, then prewarm again"
+                if cache == root
+                else "build that read-only cache again"
+            )
+            yield Finding(
+                "cache", "error", f"{cache} has {damaged} damaged or unreadable entries of {len(entries)}", fix
+            )
+        else:
+            yield Finding(
+                "cache", "ok", f"{cache}: {len(entries)} entries, {sum(stored.size for stored in entries) / 1e6:.1f} MB"
+            )

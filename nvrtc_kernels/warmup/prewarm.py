@@ -1,0 +1,210 @@
+"""nk.prewarm: builds kernels ahead of serving, with no GPU."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..checkpoints.sources import find_source
+from ..errors import UnsupportedError
+from ..jit import driver
+from ..jit.cache import Slot
+from ..jit.program import Program
+from ..jit.request import Request
+from ..jit.target import Target, arch_targets, gpu_target, narrow
+from ..models.attention import Attention
+from ..models.layers import Layer, Listing, add_attention, list_layers
+from ..ops.mm_fp4.plan import GATE as FP4_GATE
+from ..ops.registry import OPS
+from .problems import Serving, attention_problems, caches_of, fp4_problems, weight_problems
+
+if TYPE_CHECKING:
+    from ..ops.custom.op import CustomKernel
+
+T = TypeVar("T")
+MAX_TP = 1024
+_COMPANIONS = {"attention": "merge_state", "mm_fp4": "fp4_quantize"}
+
+
+@dataclass
+class PrewarmReport:
+    kernels: int = 0
+    compiled: int = 0
+    cached: int = 0
+    shapes: list[dict[str, Any]] = field(default_factory=list)
+    skipped: list[dict[str, Any]] = field(default_factory=list)  # quantised layers that got no kernel, and why
+    notes: list[str] = field(default_factory=list)
+
+
+class Job:
+    """Collects requests, then builds each distinct kernel once."""
+
+    def __init__(self) -> None:
+        self.report = PrewarmReport()
+        self._programs: dict[str, tuple[Target, list[Program]]] = {}  # by request
+
+    def add_requests(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self._add(request)
+            shape = {"op": request.op, **{k: v for k, v in asdict(request.problem).items() if k != "template"}}
+            if shape not in self.report.shapes:
+                self.report.shapes.append(shape)
+
+    def add_listing(self, listing: Listing, targets: Sequence[Target], serving: Serving, ops: Sequence[str]) -> None:
+        if unknown := [op for op in ops if op not in OPS]:
+            raise ValueError(f"no kernels exist for the op {unknown[0]!r}; known: {', '.join(OPS)}")
+        wanted = {*ops, *(_COMPANIONS[op] for op in ops if op in _COMPANIONS)} or set(OPS)
+        # Unless they are named, four-bit activations are for the GPUs that have their instruction.
+        fp4_targets = [target for target in targets if "fp4_quantize" in wanted and (ops or FP4_GATE.applies(target))]
+        skipped = Listing(skipped={key: set(names) for key, names in listing.skipped.items()})
+
+        def add(op: str, names: Iterable[str], problems: Callable[[Target], Iterable[tuple[str, Any]]]) -> None:
+            for target in fp4_targets if op == "mm_fp4" else targets:
+                try:
+                    for request in (Request(*each, target) for each in problems(target) if each[0] in wanted):
+                        self._add(request)
+                except (ValueError, UnsupportedError) as error:
+                    if op in ("linear", "mm_fp4"):
+                        raise
+                    skipped.skip(names, str(error), op)
+
+        for layer, names in listing.layers.items():
+            if layer.op in wanted:
+                self.report.shapes.append(asdict(layer) | {"layers": sorted(names)})
+            if layer.op == "linear" and "linear" in wanted:
+                add("linear", names, partial(weight_problems, layer, serving))
+        fp4_layers = [layer for layer in listing.layers if (layer.op, layer.format) == ("linear", "nvfp4")]
+        for layer in fp4_layers if fp4_targets else ():
+            self.report.shapes.append(asdict(layer) | {"op": "mm_fp4", "layers": sorted(listing.layers[layer])})
+            add("mm_fp4", listing.layers[layer], partial(fp4_problems, layer, serving))
+        if "mm_fp4" in ops and not fp4_layers:
+            self._note("mm_fp4 has nothing to build: no linear layer is NVFP4")
+        for experts in listing.experts:
+            add("moe", ["experts"], partial(weight_problems, experts, serving))
+        for attention, names in listing.attention.items():
+            for page_size, fp8 in caches_of(attention, serving, listing.fp8_kv):
+                if "attention" in wanted:
+                    self.report.shapes.append(_attention_shape(attention, page_size, fp8) | {"layers": sorted(names)})
+                add("attention", names, partial(attention_problems, attention, page_size, fp8, serving))
+
+        for note in listing.notes if "moe" in wanted else ():
+            self._note(note)
+        for (op, reason), names in skipped.skipped.items():
+            # An engine may run experts and attention on other kernels, so only asking for them makes a gap a failure.
+            if op in (ops or ["linear"]) or (op == "linear" and "mm_fp4" in ops):
+                self.report.skipped.append({"layers": sorted(names), "reason": reason})
+            elif op in wanted:
+                self._note(f"no kernel for {', '.join(sorted(names))}: {reason}")
+
+    def _add(self, request: Request) -> None:
+        if (key := request.to_json()) not in self._programs:
+            self._programs[key] = request.target, OPS[request.op].programs(request.problem, request.target)
+
+    def _note(self, note: str) -> None:
+        if note not in self.report.notes:
+            self.report.notes.append(note)
+
+    def run(
+        self,
+        *,
+        force: bool = False,
+        dry_run: bool = False,
+        progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> PrewarmReport:
+        """Each kernel is stored as it is finished, so a run that was interrupted resumes where it stopped."""
+        slots: dict[str, Slot] = {}
+        for target, programs in self._programs.values():
+            if target.arch != "sm_90a":
+                self._note(f"{target.arch}: the library's kernels {target.tested}.")
+            for program in programs:
+                slot = Slot(program)
+                slots[slot.name] = slot
+        missing = [slot for slot in slots.values() if force or not slot.find()]
+        report = self.report
+        report.kernels, report.cached = len(slots), len(slots) - len(missing)
+        if dry_run or not missing:
+            return report
+        progress(0, len(missing))
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # NVRTC releases the GIL
+        try:
+            futures = [pool.submit(slot.obtain, force=force, must_store=True) for slot in missing]
+            for done, future in enumerate(as_completed(futures), 1):
+                report.compiled += future.result()[1]
+                progress(done, len(missing))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        report.cached = report.kernels - report.compiled
+        return report
+
+
+def _attention_shape(layer: Attention, page_size: int, fp8: bool) -> dict[str, Any]:
+    """Has every key of a weight's shape too, so that readers of the report can treat all alike."""
+    shared = asdict(Layer("attention", "fp8" if fp8 else "16-bit", layer.heads, layer.head_dim))
+    return (
+        shared | {name: value for name, value in asdict(layer).items() if name != "cached"} | {"page_size": page_size}
+    )
+
+
+def choose_targets(gpus: Sequence[str], archs: Sequence[str], sms: Sequence[int]) -> list[Target]:
+    """With nothing named, this machine's GPUs."""
+    if sms and not archs:
+        raise ValueError("an SM count needs an architecture (--arch)")
+    named = [gpu_target(gpu) for gpu in gpus] + [target for arch in archs for target in arch_targets(arch, sms)]
+    return list(dict.fromkeys(map(narrow, named))) or driver.local_targets()
+
+
+def model_listing(
+    model: str | os.PathLike[str], tps: Sequence[int], expert_parallel: bool, format: str | None, ops: Sequence[str]
+) -> Listing:
+    if bad := [tp for tp in tps if type(tp) is not int or not 1 <= tp <= MAX_TP]:
+        raise ValueError(f"tp must be an integer from 1 to {MAX_TP}, not {bad[0]!r}")
+    source, sizes = find_source(model), dict.fromkeys(tps or [1])
+    only_attention = ops and {*ops} <= {"attention", "merge_state"}
+    listing = Listing() if only_attention else list_layers(source, sizes, expert_parallel, format)
+    add_attention(listing, source, sizes)
+    return listing
+
+
+def _many(value: T | Sequence[T] | None) -> list[T]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]  # type: ignore[list-item]
+
+
+def prewarm(
+    model: "str | os.PathLike[str] | CustomKernel",
+    gpu: str | Sequence[str] | None = None,
+    tp: int | Sequence[int] = 1,
+    *,
+    arch: str | Sequence[str] | None = None,
+    sms: int | Sequence[int] | None = None,
+    dtype: object = None,
+    format: str | None = None,
+    ops: str | Sequence[str] | None = None,
+    expert_parallel: bool = False,
+    batch_invariant: bool = False,
+    page_size: int | Sequence[int] | None = None,
+    kv_dtype: object = None,
+    force: bool = False,
+    dry_run: bool = False,
+) -> PrewarmReport:
+    """What `nvrtc-kernels prewarm --model` does, for a preset, folder, config file, Hub id or CustomKernel.
+
+    Warns about each quantised layer that gets no kernel; the report's `skipped` has them too.
+    """
+    job, targets = Job(), choose_targets(_many(gpu), _many(arch), _many(sms))
+    if isinstance(model, str | os.PathLike):
+        serving = Serving(_many(dtype), batch_invariant, _many(page_size), _many(kv_dtype))
+        job.add_listing(
+            model_listing(model, _many(tp), expert_parallel, format, _many(ops)), targets, serving, _many(ops)
+        )
+    elif hasattr(model, "_problem"):
+        job.add_requests(Request("custom", model._problem, target) for target in targets)
+    else:
+        raise TypeError(f"model must be a name, a path or a CustomKernel, not {type(model).__name__}")
+    for skipped in job.report.skipped:
+        warnings.warn(
+            f"no kernel for {', '.join(skipped['layers'])}: {skipped['reason']}", RuntimeWarning, stacklevel=2
+        )
+    return job.run(force=force, dry_run=dry_run)

@@ -1,0 +1,86 @@
+"""Listed layers and serving options -> the problems that serving will ask for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import Any
+
+from ..jit.target import Target
+from ..models.attention import Attention
+from ..models.layers import Experts, Layer
+from ..ops.attention.problem import MAX_LENGTH, AttentionProblem, MergeProblem
+from ..ops.gemm.problem import LinearProblem
+from ..ops.mm_fp4.problem import MmFp4Problem, QuantizeProblem
+from ..ops.moe.problem import MoeProblem
+from ..quant.formats import dtype_name
+
+_FP8 = ("fp8", "fp8_e4m3", "float8_e4m3fn")
+_USUAL_PAGE_SIZE = 16  # vLLM's; SGLang's is 1
+_VERSIONS = (3, 4)  # of FlashAttention's interface
+
+
+@dataclass(frozen=True)
+class Serving:
+    """Whatever picks a kernel besides the model and the GPU."""
+
+    dtypes: Sequence[object] = ()
+    batch_invariant: bool = False
+    page_sizes: Sequence[int] = ()
+    kv_dtypes: Sequence[object] = ()
+
+    def __post_init__(self) -> None:
+        if bad := [size for size in self.page_sizes if type(size) is not int or not 0 <= size <= MAX_LENGTH]:
+            raise ValueError(f"a page size must be an integer from 0 to {MAX_LENGTH}, not {bad[0]!r}")
+        _ = self.fp8_caches(False), [dtype_name(dtype) for dtype in self.dtypes]  # they check the other fields
+
+    def dtypes_for(self, target: Target) -> list[str]:
+        return [dtype_name(dtype) for dtype in self.dtypes] or [_usual_dtype(target)]
+
+    def fp8_caches(self, checkpoint_has_one: bool) -> set[bool]:
+        """Whether the paged cache is FP8: one answer, or both."""
+        answers: set[bool] = set()
+        for name in (str(dtype).lower().removeprefix("torch.") for dtype in self.kv_dtypes or ["auto"]):
+            if name not in ("auto", *_FP8, "bf16", "bfloat16", "fp16", "float16"):
+                raise ValueError(f"the KV dtype must be one of auto, bf16, fp16 and fp8, not {name!r}")
+            answers |= {False, checkpoint_has_one} if name == "auto" else {name in _FP8}
+        return answers
+
+
+def _usual_dtype(target: Target) -> str:
+    return "bf16" if target.capability >= 80 else "fp16"
+
+
+def weight_problems(layer: Layer | Experts, serving: Serving, target: Target) -> Iterator[tuple[str, Any]]:
+    for dtype, invariant in product(serving.dtypes_for(target), {False, serving.batch_invariant}):
+        if isinstance(layer, Layer):
+            yield "linear", LinearProblem(layer.n, layer.k, layer.format, dtype, invariant)
+        else:
+            yield "moe", MoeProblem(**asdict(layer), dtype=dtype, batch_invariant=invariant)
+
+
+def fp4_problems(layer: Layer, serving: Serving, target: Target) -> Iterator[tuple[str, Any]]:
+    """nk.linear with an input_scale runs these same kernels."""
+    for dtype, invariant in product(serving.dtypes_for(target), {False, serving.batch_invariant}):
+        yield "mm_fp4", MmFp4Problem(layer.n, layer.k, dtype, invariant)
+        yield "fp4_quantize", QuantizeProblem(layer.k, dtype)
+
+
+def caches_of(layer: Attention, serving: Serving, fp8_kv: bool) -> list[tuple[int, bool]]:
+    """Page sizes, 0 for none, and whether the cache is FP8.
+
+    transformers, and an engine's prefill, have 16 bits and no pages. Speculative trees see any cache as pages of 1.
+    """
+    sizes = 1, *(serving.page_sizes or [_USUAL_PAGE_SIZE])
+    paged = product(sizes, sorted(serving.fp8_caches(fp8_kv))) if layer.cached else ()
+    return list(dict.fromkeys([*([] if layer.absorbed else [(0, False)]), *paged]))
+
+
+def attention_problems(
+    layer: Attention, page_size: int, fp8: bool, serving: Serving, target: Target
+) -> Iterator[tuple[str, Any]]:
+    sizes = layer.heads, layer.kv_heads, layer.head_dim, layer.value_dim
+    # Engines round queries to an FP8 cache's dtype, and the result's dtype then no longer follows the model's.
+    for dtype in dict.fromkeys([*serving.dtypes_for(target), *([_usual_dtype(target)] if fp8 else [])]):
+        for ver in _VERSIONS:
+            yield "attention", AttentionProblem(*sizes, dtype, fp8, page_size, layer.softcap, layer.absorbed, ver)
+        yield "merge_state", MergeProblem(layer.value_dim, dtype)

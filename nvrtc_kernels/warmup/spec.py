@@ -1,0 +1,38 @@
+"""Specs: serialised requests, as a cache miss prints them and NVRTC_KERNELS_RECORD collects them."""
+
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints.json_files import parse_values, read_text
+from ..jit.request import SPEC_VERSION, Request
+from ..jit.target import Target
+from ..ops.registry import OPS
+
+
+def read_spec(spec: str) -> list[Request]:
+    """From JSON or from a file of it: one request, several after each other, or a list."""
+    inline = spec.lstrip().startswith(("{", "["))
+    where = "the spec" if inline else spec
+    values = parse_values(spec if inline else read_text(Path(spec).expanduser()), where)
+    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    if not items:
+        raise ValueError(f"{where} holds no request")
+    requests = []
+    for number, item in enumerate(items, 1):
+        try:
+            requests.append(_request(item))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"request {number} of {where}: {error}") from error
+    return requests
+
+
+def _request(item: Any) -> Request:
+    if not isinstance(item, dict) or "version" not in item:
+        raise ValueError("expected an object with version, op, problem and target")
+    if item["version"] != SPEC_VERSION:
+        raise ValueError(f"spec format {item['version']!r}; this release reads format {SPEC_VERSION}")
+    if set(item) != {"version", "op", "problem", "target"}:
+        raise ValueError(f"expected the keys version, op, problem and target, not {', '.join(item)}")
+    if item["op"] not in OPS:
+        raise ValueError(f"unknown op {item['op']!r}; known: {', '.join(OPS)}")
+    return Request(item["op"], OPS[item["op"]].problem(**item["problem"]), Target(**item["target"]))

@@ -1,0 +1,101 @@
+"""What the plugins decide without an engine. tests/engines/ has the tests with the real ones."""
+
+import re
+import subprocess
+import sys
+from types import ModuleType
+
+import pytest
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.integrations import sglang, vllm
+from nvrtc_kernels.integrations.engines import policy
+from nvrtc_kernels.integrations.engines.engine import Engine, require, wrap
+from nvrtc_kernels.integrations.engines.switches import enabled_parts, weight_only
+from tests.support.paths import ROOT
+
+
+@pytest.mark.parametrize(("group", "name"), [("vllm.general_plugins", "vllm"), ("sglang.srt.plugins", "sglang")])
+def test_a_plugin_that_is_off_imports_next_to_nothing(group, name, monkeypatch):
+    monkeypatch.delenv("NVRTC_KERNELS_ENABLE", raising=False)
+    (target,) = re.findall(rf'"{group}"\]\n\w+ = "(.*)"', (ROOT / "pyproject.toml").read_text())
+    script = f"""
+import importlib, os, pkgutil, sys, typing
+before = set(sys.modules)
+pkgutil.resolve_name({target!r})()
+print(*sorted(set(sys.modules) - before))
+"""
+    imported = subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True, text=True)
+    ours = ("", ".integrations", ".integrations.engines", ".integrations.engines.switches", f".integrations.{name}")
+    assert imported.stdout.split() == [f"nvrtc_kernels{each}" for each in ours]
+
+
+def test_the_switches(monkeypatch):
+    monkeypatch.setenv("NVRTC_KERNELS_ENABLE", " Linear, moe,")
+    assert enabled_parts() == {"linear", "moe"}
+    monkeypatch.setenv("NVRTC_KERNELS_WEIGHT_ONLY", "maybe")
+    with pytest.raises(ValueError, match="NVRTC_KERNELS_WEIGHT_ONLY must be 0 or 1, not 'maybe'"):
+        weight_only()
+    monkeypatch.setenv("NVRTC_KERNELS_ENABLE", "1")
+    for plugin, error in ((vllm, ValueError), (sglang, SystemExit)):  # SGLang swallows any Exception
+        with pytest.raises(error, match="NVRTC_KERNELS_ENABLE must list some of linear,moe,attention, not '1'"):
+            plugin.register()
+
+
+@pytest.mark.parametrize(
+    ("capability", "insists", "strict", "taken"),
+    [
+        (75, False, False, "NVFP4 W4A16_NVFP4 FP8"),
+        (86, False, False, "NVFP4 W4A16_NVFP4 FP8"),
+        (89, False, False, "NVFP4 W4A16_NVFP4"),
+        (90, False, False, "NVFP4 W4A16_NVFP4"),
+        (100, False, False, "W4A16_NVFP4"),
+        (120, False, False, "W4A16_NVFP4"),
+        (120, True, False, "NVFP4 W4A16_NVFP4 FP8"),
+        (80, True, True, "W4A16_NVFP4"),
+    ],
+)
+def test_which_layers_are_taken(capability, insists, strict, taken, monkeypatch):
+    monkeypatch.setattr(policy, "capability", lambda: capability)
+    monkeypatch.setenv("NVRTC_KERNELS_WEIGHT_ONLY", str(int(insists)))
+    engine = Engine("Test", (), bool, lambda: "STRICT" if strict else None)
+    names = "NVFP4", "W4A16_NVFP4", "FP8", "NVFP4_AWQ", "MXFP8"
+    assert [name for name in names if not policy.reason_to_leave(engine, name, policy.ALGORITHMS)] == taken.split()
+    assert "group_size is 32" in policy.reason_to_leave(engine, "W4A16_NVFP4", policy.ALGORITHMS, 32)
+
+
+def test_repeated_layers_share_a_log_line(caplog):
+    caplog.set_level("INFO")
+    engine = Engine("Test", (), bool)
+    for name, reason in (("layers.0.w1", "a"), ("layers.17.w1", "a"), ("layers.0.w2", "a"), ("layers.3.w1", "b")):
+        engine.keeps(name, reason)
+    assert [line.split()[1] for line in caplog.messages] == ["layers.0.w1", "layers.0.w2", "layers.3.w1"]
+
+
+@pytest.fixture
+def library(monkeypatch):
+    monkeypatch.setitem(sys.modules, "some_library", module := ModuleType("some_library"))
+    module.add = lambda a, b, c=0: a + b + c
+    return module
+
+
+def test_wrapping_twice_hooks_once(library):
+    for _ in range(2):
+        wrap("some_library:add", "a c ...", lambda original, *numbers: 10 * original(*numbers))
+    assert library.add(1, 2) == 30
+
+
+@pytest.mark.parametrize(
+    ("target", "parameters", "complaint"),
+    [
+        ("some_library:sum", "", "some_library:sum is missing"),
+        ("some_library.inner:add", "", "some_library.inner:add is missing"),
+        ("some_library:add", "a b", "takes (a, b, c), not (a, b)"),
+        ("some_library:add", "b a ...", "takes (a, b, c), not (b, a, ...)"),
+    ],
+)
+def test_a_hook_that_moved_is_one_clear_error(target, parameters, complaint, library):
+    engine = Engine("Test", ("1.0", "1.2"), bool)
+    with pytest.raises(nk.UnsupportedError) as caught, engine.plugging_in():
+        require(target, parameters)
+    assert complaint in str(caught.value) and "tried with Test 1.0 and 1.2" in str(caught.value)

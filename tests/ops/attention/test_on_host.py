@@ -1,0 +1,115 @@
+"""The attention kernels' own source, run on the CPU through the real runner. Tiles are tiny, and lengths ragged."""
+
+import contextlib
+
+import pytest
+import torch
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.ops.attention import merge, op, runner
+from nvrtc_kernels.ops.attention.tilings import Mma, Wgmma
+from tests.support.attention_oracle import Case
+from tests.support.host_harness import KernelFault, host_gpu
+
+FP16 = {"dtype": torch.float16}
+# Each kernel is built once, and runs under every mask.
+MASKS = [{"causal": True}, {}, {"window_size": (21, 3), "softmax_scale": -0.2}, {"causal": True, "attention_chunk": 24}]
+PREFILL, DECODE = ([37, 0, 1, 20, 5], [50, 9, 0, 17, 70]), ([1, 2, 0, 1, 9], [210, 33, 5, 0, 75])
+CASES = {
+    "turing-prefill": ("sm_75", Mma(2, 1, 1, 1, 16, 2, 1, True), PREFILL, {"dims": (40, 24), "layout": 3, **FP16}),
+    "ampere-prefill": ("sm_80", Mma(2, 2, 1, 1, 32, 2, 1, False, soft_exp=2), PREFILL, {"heads": (6, 2), "spread": 4}),
+    "decode": (
+        "sm_80",
+        Mma(1, 1, 2, 1, 32, 3, 5, True, True),
+        DECODE,
+        {"dims": (32, 32), "layout": 1, "sinks": torch.bfloat16, "options": {"ver": 3}},
+    ),
+    "fp8-decode": (
+        "sm_90a",
+        Mma(1, 1, 2, 2, 32, 2, 3, True, True),
+        DECODE,
+        {"dims": (48, 80), "layout": "cache", "fp8": True, "options": {"softcap": 3.0}},
+    ),
+    "absorbed": (
+        "sm_86",
+        Mma(1, 1, 1, 4, 16, 2, 9, True, True),
+        ([1, 2], [150, 20]),
+        {"heads": (32, 1), "dims": (16, 128), "layout": 16, "absorbed": True, **FP16},
+    ),
+    "boxes": ("sm_90a", Wgmma(2, 16), PREFILL, {"heads": (10, 2), "dims": (72, 24), "sinks": torch.float32}),
+    "paged-boxes": ("sm_90a", Wgmma(3, 32, 3), PREFILL, {"dims": (16, 72), "layout": 8, "spread": 4, **FP16}),
+    "gather": ("sm_90a", Wgmma(2, 112, split=True), DECODE, {"heads": (3, 1), "dims": (24, 16), "layout": 1}),
+    "fp8-gather": ("sm_90a", Wgmma(2, 16), PREFILL, {"dims": (144, 16), "layout": 16, "fp8": True}),
+}
+
+
+def forget_kernels():
+    runner._calls.clear()
+    for remembered in (runner._target, runner._is_admitted, runner._load, merge.merge_kernel):
+        remembered.cache_clear()
+
+
+@contextlib.contextmanager
+def on_host(arch, folder, tiling=None, **options):
+    with host_gpu(arch, folder, **options), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(op, "_run", runner.run)
+        patch.setattr(merge, "_run", merge.launch_merge)
+        patch.setattr(runner, "SECTION_BYTES", 8000)
+        if tiling:
+            patch.setattr(runner, "choose_tiling", lambda *_: tiling)
+        try:
+            yield
+        finally:
+            forget_kernels()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_matches_fp64(name, tmp_path):
+    arch, tiling, lengths, features = CASES[name]
+    with on_host(arch, tmp_path, tiling, sms=3):
+        for mask in MASKS:
+            Case(*lengths, **features | {"options": features.get("options", {}) | mask}).verify()
+        if features.get("layout", "packed") == "packed":
+            Case([45] * 2, [30] * 2, **features | {"layout": "dense", "options": {"causal": True}}).verify()
+            Case([70], [70], **features | {"options": {"causal": True}}).verify()
+        if tiling.split:  # too few keys to split, in a batch longer than a warp
+            Case([1] * 35, [i % 7 for i in range(35)], **features).verify()
+
+
+def test_strides_past_the_kernels_reach_are_refused(tmp_path):
+    q, table = torch.empty(2, 1, 8, 64, dtype=torch.float16, device="meta"), torch.empty(2, 1, device="meta").int()
+    for cache, pages, cause in [
+        (q.new_empty_strided(q.shape, (2**30, 512, 64, 1)), table, "pages or tokens lie 2147483648 bytes apart"),
+        (q, table.new_empty_strided((2, 1), (2**32, 1)), "page_table spans"),
+    ]:
+        with on_host("sm_80", tmp_path), pytest.raises(nk.UnsupportedError, match=cause):
+            nk.flash_attn_with_kvcache(q, cache, cache, page_table=pages)
+
+
+def test_merge_kernel_matches_the_reference(tmp_path):
+    parts = torch.randn(2, 5, 3, 32).bfloat16()[..., :24]
+    lses = (4 * torch.randn(2, 3, 5)).mT
+    lses[0, :2], lses[1, 1:3], parts[0, :2] = torch.inf, -torch.inf, torch.nan
+    expected = merge.merge_state(parts[0], lses[0], parts[1], lses[1])
+    with on_host("sm_80", tmp_path):
+        torch.testing.assert_close(merge.merge_state(parts[0], lses[0], parts[1], lses[1], parts[0]), expected)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "symptom"),
+    [
+        ("pass < work.sequence.k_length", "pass <= work.sequence.k_length", "upstream rule"),
+        ("position - op.left, 0", "position - op.left - 1, 0", "upstream rule"),
+        ("__syncthreads();  // this stage", "// this stage", "upstream rule"),
+    ],
+    ids=["junk past the end", "window too wide", "missing barrier"],
+)
+def test_a_planted_fault_is_caught(right, wrong, symptom, tmp_path):
+    def plant(source):
+        assert source.count(right) == 1
+        return source.replace(right, wrong)
+
+    case = Case([40], [40], dims=(16, 16), layout="cache", options={"window_size": (9, -1)})
+    tiling = Mma(2, 1, 1, 1, 16, 2, 1, True)
+    with on_host("sm_80", tmp_path, tiling, edit=plant), pytest.raises((KernelFault, AssertionError), match=symptom):
+        case.verify()

@@ -1,0 +1,88 @@
+"""Attention's plans, and that each architecture's assembler accepts them."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.jit.cache import Slot
+from nvrtc_kernels.jit.target import GPUS, gpu_target
+from nvrtc_kernels.jit.upkeep import resources
+from nvrtc_kernels.ops.attention.plan import choose_tiling, merge_programs, plan, programs
+from nvrtc_kernels.ops.attention.problem import AttentionProblem, MergeProblem
+from nvrtc_kernels.ops.hardware import register_budget
+from nvrtc_kernels.tools.bench.attention_cases import CASES
+from tests.command.test_command import command
+
+LAYERS = {
+    "llama": {"heads": 32, "kv_heads": 8, "head_dim": 128, "value_dim": 128, "page_size": 16},
+    "deepseek": {"heads": 16, "kv_heads": 16, "head_dim": 192, "value_dim": 128},
+    "absorbed": {"heads": 16, "kv_heads": 1, "head_dim": 64, "value_dim": 512, "page_size": 1, "absorbed": True},
+    "qwen": {"heads": 24, "kv_heads": 4, "head_dim": 256, "value_dim": 256, "page_size": 1, "fp8_kv": True},
+    "gpt-oss": {"heads": 64, "kv_heads": 8, "head_dim": 64, "value_dim": 64, "page_size": 64, "ver": 3},
+}
+
+
+@st.composite
+def problems(draw):
+    kv_heads, fp8, absorbed = draw(st.integers(1, 16)), draw(st.booleans()), draw(st.booleans())
+    step = 16 if fp8 else 8
+    dims = [step * draw(st.integers(1, most // step)) for most in ((64, 512) if absorbed else (256, 256))]
+    heads, page_size = kv_heads * draw(st.integers(1, 128)), draw(st.integers(0, 300))
+    return AttentionProblem(heads, kv_heads, *dims, "fp16", fp8, page_size, absorbed=absorbed)
+
+
+@given(problems(), st.sampled_from(list(GPUS)), st.integers(1, 500), st.integers(1, 9000), st.integers(0, 10**6))
+def test_every_call_gets_one_of_a_few_kernels_that_prewarm_builds(problem, gpu, batch, longest, keys):
+    target = gpu_target(gpu)
+    built, kernels = programs(problem, target), plan(problem, target)
+    assert choose_tiling(problem, target, batch, batch * longest, longest, keys, True) in kernels.tilings()
+    assert choose_tiling(problem, target, batch, batch * longest, longest, keys, False) == kernels.prefill
+    assert len(built) <= 8 and all(program.shared_bytes <= target.shared_bytes for program in built)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "layer"),
+    [(gpu, layer) for gpu in ("h100", "t4") for layer in LAYERS]
+    + [("a100", "llama"), ("a100", "qwen"), ("l40s", "absorbed"), ("b200", "deepseek"), ("rtx5090", "gpt-oss")],
+)
+def test_plans_build_well(gpu, layer):
+    target, problem = gpu_target(gpu), AttentionProblem(**LAYERS[layer], dtype="fp16" if gpu == "t4" else "bf16")
+    for program in programs(problem, target) + merge_programs(MergeProblem(problem.value_dim, problem.dtype), target):
+        built = Slot(program).obtain()[0].metadata
+        used = resources(built)
+        # A few words may spill. An array in local memory would be far more.
+        assert used["spill_bytes"] <= 256 and not re.search("warning|serialized", built.log), program.params
+        if program.name == "attention_wgmma":  # with fewer at launch, growing would wait for ever
+            assert used["registers"] == register_budget(program.threads // 32)
+
+
+def test_explain_says_which_kernel_or_why_none():
+    kernels = [
+        nk.explain_attention(32, 8, 128, queries=n, gpu=gpu).kernel for gpu in ("h100", "b200") for n in (1, 999)
+    ]
+    assert kernels == ["attention_mma", "attention_wgmma", "attention_mma", "attention_mma"]
+    assert "never ran" in nk.explain_attention(32, 8, 128, gpu="a100").tested
+    for call, reason in [
+        (nk.explain_attention(32, 8, 128, gpu="t4"), "use fp16"),
+        (nk.explain_attention(32, 8, 264, gpu="h100"), "from 8 to 256"),
+        (nk.explain_attention(32, 8, 72, fp8_kv=True, gpu="h100"), "multiple of 16"),
+    ]:
+        assert not call and reason in call.reason
+
+
+def test_bench_refuses_flags_of_other_ops():
+    assert "--shape does not apply" in command("bench", "--op", "attention", "--shape", "64x64", status=2)
+    assert "prefill, long-prefill, decode" in command("bench", "--op", "attention", "--case", "x", status=2)
+
+
+@pytest.mark.gpu
+def test_bench_checks_and_times_every_contender(dtype):
+    from nvrtc_kernels.quant.formats import dtype_name
+    from nvrtc_kernels.tools.bench.attention import measure
+
+    cell = measure(CASES["decode"][-1], dtype_name(dtype))
+    assert {"ours", "floor", "ours, pages of 1"} <= set(cell.us) and min(cell.us.values()) > 0
+    assert 0 < cell.errors["ours"] < 5e-3

@@ -1,0 +1,80 @@
+"""The rules' choices, and that each architecture's assembler accepts them."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nvrtc_kernels as nk
+from nvrtc_kernels.jit.cache import Slot
+from nvrtc_kernels.jit.target import GPUS, SHARED_BYTES, Target, gpu_target
+from nvrtc_kernels.jit.upkeep import resources
+from nvrtc_kernels.ops.gemm.plan import MAX_ROWS, bucket_of
+from nvrtc_kernels.ops.gemm.problem import LinearProblem
+from nvrtc_kernels.ops.hardware import register_budget
+from nvrtc_kernels.ops.linear.plan import all_tilings, choose_tiling, programs
+from tests.support.oracle import FORMATS
+
+FAMILIES = {"sm_75": 40, "sm_80": 108, "sm_89": 128, "sm_90a": 132, "sm_100a": 148, "sm_120a": 188}
+problems = st.builds(
+    LinearProblem,
+    st.integers(1, 300_000),
+    st.integers(1, 1000).map(lambda k: 32 * k),
+    st.sampled_from(FORMATS),
+    st.just("fp16"),
+)
+targets = st.sampled_from(list(GPUS)).map(gpu_target)
+
+
+@given(problems, targets, st.integers(1, 5000) | st.integers(1, MAX_ROWS), st.booleans())
+def test_every_call_gets_one_of_a_few_kernels_that_prewarm_builds(problem, target, rows, invariant):
+    built = all_tilings(problem, target)
+    asked = LinearProblem(problem.n, problem.k, problem.format, problem.dtype, invariant)
+    assert choose_tiling(asked, target, bucket_of(rows)) in built and len(built) <= 15
+    assert all(program.shared_bytes <= target.shared_bytes for program in programs(problem, target))
+
+
+@given(problems, targets)
+def test_batch_invariant_calls_share_one_split_of_k(problem, target):
+    invariant = LinearProblem(problem.n, problem.k, problem.format, problem.dtype, True)
+    tilings = [choose_tiling(invariant, target, bucket_of(rows)) for rows in (1, 9, 17, 33, 9999)]
+    tilings += [choose_tiling(problem, target, bucket_of(rows)) for rows in (1, 9, 32)]
+    assert len({(tiling.warps, tiling.cluster) for tiling in tilings}) == 1
+
+
+def assert_builds_well(problem, target):
+    for program in programs(problem, target):
+        built = Slot(program).obtain()[0]
+        used = resources(built.metadata)
+        assert built.image.startswith(b"\x7fELF") and used["spill_bytes"] == 0, program.params
+        assert "#include" not in built.metadata.source and not re.search("warning|serialized", built.metadata.log)
+        if program.params.get("registers"):  # with fewer at launch, growing would wait for ever
+            assert used["registers"] == register_budget(program.threads // 32)
+
+
+@pytest.mark.parametrize("arch", FAMILIES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_default_plans_build_without_spills(format, arch):
+    target = Target(arch, FAMILIES[arch], SHARED_BYTES[arch])
+    assert_builds_well(LinearProblem(34816, 5120, format, "fp16" if arch == "sm_75" else "bf16"), target)
+    assert_builds_well(LinearProblem(4641, 4128, format, "fp16"), target)
+
+
+@pytest.mark.parametrize("arch", sorted(set(SHARED_BYTES) - set(FAMILIES)))
+def test_the_other_architectures_build(arch):
+    assert_builds_well(LinearProblem(672, 672, "nvfp4"), Target(arch, 48, SHARED_BYTES[arch]))
+
+
+def test_explain_says_which_kernel_or_why_none():
+    kernels = {
+        (gpu, m): nk.explain_linear(4096, 4096, rows=m, gpu=gpu).kernel for gpu in ("h100", "b200") for m in (1, 4096)
+    }
+    assert list(kernels.values()) == ["linear_skinny", "linear_wgmma", "linear_skinny", "linear_tiled"]
+    assert "never ran" in nk.explain_linear(64, 64, gpu="rtx5090").tested
+    for call, reason in [
+        (nk.explain_linear(64, 64, gpu="t4"), "use fp16"),
+        (nk.explain_linear(64, 72, gpu="h100"), "multiple of 16"),
+        (nk.explain_linear(64, 64, rows=MAX_ROWS + 1, gpu="h100"), "the limit is"),
+    ]:
+        assert not call and reason in call.reason

@@ -1,0 +1,155 @@
+import runpy
+
+import pytest
+import torch
+
+import nvrtc_kernels as nk
+from tests.support.oracle import poisoned
+from tests.support.paths import ROOT
+
+EXAMPLE = runpy.run_path(str(ROOT / "examples" / "rmsnorm.py"))
+AXPY = """
+extern "C" __global__ void ${ name }(const ${ type }* x, ${ type }* y, float a, long long count) {
+  const long long i = (blockIdx.y * gridDim.x + blockIdx.x) * 128 + threadIdx.x;
+  const int pairs[1][2] = {{1, 2}};
+#% if doubled
+  a *= pairs[0][1];
+#% endif
+  if (i < count) y[i] += a * x[i];
+}
+"""
+ARGS = {
+    "x": nk.TensorArg(torch.float32, ("count",)),
+    "y": nk.TensorArg(torch.float32, ("count",), writes=True),
+    "a": "float32",
+    "count": "int64",
+}
+
+
+def axpy(name="axpy", template=AXPY, args=ARGS, **params):
+    return nk.CustomKernel(name, template, args, params={"type": "float", "doubled": True} | params, threads=128)
+
+
+def test_prewarm_caches_by_parameters(empty_cache):
+    assert [nk.prewarm(kernel, gpu="t4").compiled for kernel in (axpy(), axpy(), axpy(doubled=False))] == [1, 0, 1]
+    assert len(list(empty_cache.glob("sm_75/axpy/doubled*-typefloat-*.cubin"))) == 2
+
+
+def test_a_compile_error_shows_the_log_beside_the_source():
+    with pytest.raises(nk.CompileError, match=r'(?s)identifier "oops" is undefined.*> +6 \|.*oops') as caught:
+        nk.prewarm(axpy(template=AXPY.replace("a * x[i]", "oops")), gpu="h100")
+    assert "a *= pairs" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("${ absent }", "'absent' is undefined"),
+        ("\n#% if\n", "line 2"),
+        ("${ name.__class__.__mro__ }", "unsafe"),
+        ('#% include "types.cu.j2"\n', "TemplateNotFound"),
+        ("__global__ void ${ name }() {}", 'no extern "C" __global__ function named axpy'),
+        ("#include <cuda_fp16.h>\n", "cuda_fp16.h"),
+    ],
+)
+def test_a_bad_template_is_refused_with_its_cause(template, cause):
+    with pytest.raises(nk.CompileError, match=cause):
+        nk.prewarm(axpy(template=template), gpu="h100")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"name": "../escape"},
+        {"name": "k() {} void other"},
+        {"type": "float* z) { asm(); } //"},
+        {"type": "float\n"},
+        {"type": "${ 7 * 7 }"},
+        {"type": [1, "a;b"]},
+        {"type": float("nan")},
+        {"type": None},
+        {"capability": 1},
+        {"template": "x" * (2**20 + 1)},
+        {"args": ARGS | {"a": "double"}},
+        {"args": {"x": ARGS["x"]}},
+    ],
+    ids=lambda options: str(options)[:40],
+)
+def test_text_never_becomes_code_or_a_path(options):
+    with pytest.raises((ValueError, TypeError)):
+        axpy(**options)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "cause"),
+    [
+        (lambda x: {"x": x.half()}, TypeError, "x must be a tensor of dtype torch.float32"),
+        (lambda x: {"y": x[:8]}, ValueError, r"y must have shape \[64\]"),
+        (lambda x: {"count": 65}, ValueError, r"x must have shape \[65\]"),
+        (lambda x: {"x": x.repeat(2)[::2]}, ValueError, "x must be contiguous"),
+        (lambda x: {"x": x.repeat(2)[1:65]}, ValueError, "x must be aligned to 16"),
+        (lambda x: {"y": x.to("meta")}, ValueError, "y is on device meta"),
+        (lambda x: {"a": "1"}, TypeError, "a must be a number"),
+        (lambda x: {"b": 1}, TypeError, "takes each of x, y, a, count"),
+        (lambda x: {"grid": (1, 70_000)}, ValueError, "grid"),
+        (lambda x: {"x": x.cpu(), "y": x.cpu()}, nk.UnsupportedError, "only on CUDA"),
+    ],
+)
+def test_bad_calls_are_refused_by_name(change, error, cause, device):
+    x = torch.zeros(64, device=device)
+    with pytest.raises(error, match=cause):
+        axpy()(**{"x": x, "y": x, "a": 1.0, "grid": 1} | change(x))
+
+
+def test_tracing_keeps_the_call_and_its_write():
+    kernel, graphs = axpy(), []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return lambda *_: ()
+
+    torch.compiler.reset()
+    traced = torch.compile(
+        lambda x, y: kernel(x, y, 0.5, grid=len(x) // 128), backend=backend, fullgraph=True, dynamic=True
+    )
+    for count in (256, 512):
+        traced(torch.zeros(count), torch.zeros(count))
+    assert len(graphs) == 1 and "nvrtc_kernels.custom" in graphs[0]
+
+
+@pytest.mark.gpu
+def test_eager_captured_and_compiled_calls_agree():
+    kernel, (x, start) = axpy(), torch.randint(-99, 99, (2, 1000), device="cuda").float()
+
+    def run(x, y):
+        kernel(x, y, 1.5, grid=(4, 2))
+        return y + 1
+
+    graph, y = torch.cuda.CUDAGraph(), start.clone()
+    with torch.cuda.graph(graph):
+        replayed = run(x, y)
+    graph.replay()
+    compiled = torch.compile(run, fullgraph=True)
+    for result in (replayed, run(x, start.clone()), compiled(x, start.clone())):
+        assert torch.equal(result, start + 3 * x + 1)
+    kernel(x, y, 1.5, grid=0)
+    assert torch.equal(y + 1, replayed)
+
+
+@pytest.mark.gpu
+def test_arguments_that_differ_from_the_kernels_parameters_are_refused():
+    x = torch.zeros(64, device="cuda")
+    with pytest.raises(TypeError, match=r"\[8, 8, 4, 8\] bytes, but its arguments have \[8, 8, 4, 4\]"):
+        axpy(args=ARGS | {"count": "int32"})(x, x, 1.0, grid=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hidden", [4096, 1000])
+def test_the_rmsnorm_example(hidden):
+    x, residual = torch.randn(2, 5, hidden, dtype=torch.bfloat16, device="cuda")
+    weight, y = torch.randn_like(x[0]), poisoned(5, hidden, dtype=torch.bfloat16, device="cuda")
+    total = x.double() + residual
+    EXAMPLE["rmsnorm_kernel"](hidden)(x, residual, weight, y, 1e-6, grid=5)
+    assert torch.equal(residual, total.bfloat16())
+    exact = total / (total.square().mean(1, keepdim=True) + 1e-6).sqrt() * weight
+    torch.testing.assert_close(y.double(), exact, rtol=2**-8 + 1e-5, atol=0)

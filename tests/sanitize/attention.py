@@ -1,0 +1,39 @@
+"""The attention kernels."""
+
+PREFILL, DECODE, LONG = ([330, 0, 1, 70], [330, 9, 0, 400]), ([1, 1, 1], [700, 0, 33]), ([20], [1100])
+LAYERS = [
+    ({"dims": (192, 128), "layout": "packed", "options": {"causal": True, "sm_margin": 129}}, [PREFILL]),
+    ({"dims": (128, 128), "layout": 16}, [PREFILL, DECODE, LONG]),
+    ({"dims": (64, 64), "layout": 1, "options": {"window_size": (200, 0), "ver": 3}}, [PREFILL, DECODE]),
+    ({"dims": (128, 128), "layout": "cache", "fp8": True}, [PREFILL, DECODE]),
+    ({"dims": (64, 512), "layout": 1, "absorbed": True}, [DECODE]),
+]
+SM100_LAYER = {"dims": (64, 128), "layout": 64, "options": {"causal": True, "num_splits": 1}}
+
+
+def exercise():
+    import torch
+
+    import nvrtc_kernels as nk
+    from nvrtc_kernels.jit import driver
+    from tests.ops.attention.test_sm100 import as_sm100
+    from tests.support.attention_oracle import Case
+
+    def to_gpu(value):
+        return value.cuda() if isinstance(value, torch.Tensor) else value
+
+    def verify(lengths, heads, features):
+        case = Case(*lengths, heads=heads, dtype=torch.float16, sinks=torch.float16, **features)
+        function, tensors, given = case.arguments()
+        given = {name: to_gpu(value) for name, value in given.items()}
+        out, lse = function(*map(to_gpu, tensors), **given, return_softmax_lse=True)
+        case.check(out.cpu(), lse.cpu())
+        return out, lse
+
+    for features, batches in LAYERS:
+        for lengths in batches:
+            out, lse = verify(lengths, (8, 2), features)
+    assert torch.equal(nk.merge_state(out, lse.T, out, lse.T)[0].cpu(), out.cpu())
+    if driver.current_target().arch == "sm_90a":
+        with as_sm100(sms=2):
+            verify(([70, 1, 3, 9, 2], [300, 9, 0, 130, 5]), (4, 2), SM100_LAYER)

@@ -1,0 +1,20 @@
+"""The experts' kernels."""
+
+LAYERS = [(352, 672, "nvfp4", "swiglu"), (208, 144, "fp8_block", "relu2")]
+
+
+def exercise():
+    import torch
+
+    import nvrtc_kernels as nk
+    from tests.support.oracle import random_experts, random_routes
+
+    torch.manual_seed(0)
+    for hidden, width, format, activation in LAYERS:
+        layer = random_experts(8, hidden, width, format, activation)
+        packed = [w.to("cuda") for w in layer.pack(torch.float16)]
+        for tokens in (1, 5, 30, 80, 200, 600):
+            x = torch.randn(tokens, hidden, dtype=torch.float16)
+            ids, weights = random_routes(tokens, 2, 8, absent=0.1)
+            y = nk.moe(x.cuda(), *packed, ids.cuda(), weights.cuda(), activation=activation)
+            layer.check(y.cpu(), x, ids, weights)
