@@ -11,8 +11,10 @@ covers every format on every architecture. `compare` lists what differs, and exi
 
 import argparse
 import hashlib
+import io
 import json
 import os
+import re
 import struct
 import sys
 from collections import Counter
@@ -25,6 +27,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from elftools.elf.elffile import ELFFile
 
 from nvrtc_kernels.checkpoints.presets import PRESETS
 from nvrtc_kernels.jit import driver, tensor_map
@@ -132,7 +135,7 @@ def launches_of(op: str, problem: Any, target: Target) -> list[str]:
         kernel.program = program
 
     def launch(kernel: Kernel, grid: int, stream: int, arguments: Any) -> None:
-        packed = struct.pack("".join(kernel.program.arguments), *arguments)
+        packed = struct.pack("".join(kernel.program.codes), *arguments)
         launches.append(f"{settings_of(kernel.program)} grid={grid} arguments={digest(packed)}")
 
     for remembered in (attention._target, attention._load, tensor_map.matrix_map, tensor_map.tensor_map):
@@ -153,11 +156,17 @@ def launches_of(op: str, problem: Any, target: Target) -> list[str]:
 
 def settings_of(program: Program) -> str:
     sizes = f"threads={program.threads} shared={program.shared_bytes}"
-    return f"{program.name} {program.label} {sizes} pdl={program.overlap}"
+    return f"{program.name} {program.label} {sizes} pdl={program.pdl}"
 
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
+
+
+def code_digest(cubin: bytes) -> str:
+    """Of its machine code and that code's constants. The rest has the names of the source's constants in it."""
+    sections = ELFFile(io.BytesIO(cubin)).iter_sections()
+    return digest(b"".join(each.data() for each in sections if re.match(r"\.text\.|\.nv\.constant[23]", each.name)))
 
 
 def title(op: str, problem: Any, gpu: str) -> str:
@@ -179,7 +188,7 @@ def record(path: Path, plans: bool, ops: list[str]) -> None:
         for index, program in enumerate(OPS[op].programs(problem, gpu_target(gpu)))
     }
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        hashes = pool.map(lambda slot: digest(slot.obtain()[0].image), slots.values())
+        hashes = pool.map(lambda slot: code_digest(slot.obtain()[0].image), slots.values())
         found["cubins"] = dict(zip(slots, hashes, strict=True))
     path.write_text(json.dumps(found, indent=0))
     print(f"{len(found['plans'])} plans and {len(found['cubins'])} cubins")

@@ -25,7 +25,7 @@ class Kernel:
         self.program = program
         self._device = device
         self._context = int(driver.primary_context(device))
-        self._pack = struct.Struct("".join(program.arguments)).pack_into
+        self._pack = struct.Struct("".join(program.codes)).pack_into
         self._thread = threading.local()
         if request:
             request.record()
@@ -57,7 +57,7 @@ class Kernel:
         declared: list[int] = []
         while not (info := cu.cuFuncGetParamInfo(function, len(declared)))[0]:
             declared.append(info[2])
-        if declared != (passed := [struct.calcsize(code) for code in self.program.arguments]):
+        if declared != (passed := [struct.calcsize(code) for code in self.program.codes]):
             raise TypeError(
                 f"{self.program.name} takes parameters of {declared} bytes, but its arguments have {passed}"
             )
@@ -92,7 +92,7 @@ class _Call:
     __slots__ = ("address", "buffer", "config", "pointers", "stream")
 
     def __init__(self, program: Program) -> None:
-        codes = program.arguments
+        codes = program.codes
         self.buffer = ctypes.create_string_buffer(struct.calcsize("".join(codes)))
         offsets = [struct.calcsize("".join(codes[: i + 1])) - struct.calcsize(code) for i, code in enumerate(codes)]
         self.pointers = (ctypes.c_void_p * len(codes))(*(ctypes.addressof(self.buffer) + at for at in offsets))
@@ -102,7 +102,7 @@ class _Call:
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.blockDimX = program.threads
         config.sharedMemBytes = program.shared_bytes
-        if program.overlap:
+        if program.pdl:
             attribute = cu.CUlaunchAttribute()
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1

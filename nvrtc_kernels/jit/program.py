@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .structs import Struct
 from .target import Target
 
 
@@ -13,8 +14,13 @@ class Program:
     template: str  # a path under templates/ or, if `inline`, the template itself
     params: Mapping[str, object]
     target: Target
-    arguments: tuple[str, ...]  # one struct code per kernel parameter
+    arguments: tuple[Struct | str, ...]  # for each kernel parameter, its struct or its struct code
     threads: int
     shared_bytes: int = 0
-    overlap: bool = False  # the kernel waits for its predecessor itself, so its launch may overlap that one's end
+    pdl: bool = False  # whether it may start before its predecessor ends, and so waits for that one itself
     inline: bool = False
+
+    @property
+    def codes(self) -> list[str]:
+        """The struct code of each kernel parameter."""
+        return [each.code if isinstance(each, Struct) else each for each in self.arguments]

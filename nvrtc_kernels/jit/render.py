@@ -4,6 +4,7 @@ Jinja's default delimiters collide with CUDA and PTX, so templates use ones that
 `${ value }`, `#% statement` lines, `${% inline statement %}` and `${# comment #}`.
 """
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from ..errors import CompileError
 from .program import Program
+from .structs import Struct
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the templates inside the package; a checkout, beside it.
@@ -37,16 +39,45 @@ _SYNTAX: dict[str, Any] = {
 }
 
 
+class _OnceLoader(jinja2.FileSystemLoader):
+    """Gives every file an include guard, so that each part can include whatever it needs."""
+
+    def get_source(self, environment: jinja2.Environment, template: str) -> tuple[str, str, Callable[[], bool]]:
+        source, path, is_current = super().get_source(environment, template)
+        return f"#% if is_new({template!r})\n{source}#% endif\n", path, is_current
+
+
 @cache
 def _library(*folders: Path) -> jinja2.Environment:
-    return jinja2.Environment(loader=jinja2.FileSystemLoader([*folders, TEMPLATES]), auto_reload=False, **_SYNTAX)
+    return jinja2.Environment(loader=_OnceLoader([*folders, TEMPLATES]), auto_reload=False, **_SYNTAX)
+
+
+def _library_names(program: Program) -> dict[str, object]:
+    included: set[str] = set()
+
+    def is_new(path: str) -> bool:
+        new = path not in included
+        included.add(path)
+        return new
+
+    structs = [inner for each in program.arguments if isinstance(each, Struct) for inner in each.with_inner_structs()]
+    return {
+        "has": program.target.has,
+        "pdl": program.pdl,
+        "threads": program.threads,
+        "shared_bytes": program.shared_bytes,
+        "structs": {each.name: each.declaration for each in structs},
+        "is_new": is_new,
+    }
 
 
 def render(program: Program, *folders: Path) -> str:
     """The program's whole source. Files in `folders` replace the library's of the same name.
 
-    Besides its parameters, a template sees `name` and `capability`.
+    Besides its parameters, a template sees `name` and `capability`. The library's also see `has` (the target's
+    capabilities), `pdl`, `threads`, `shared_bytes`, and in `structs` the declarations of its argument structs.
     """
+    names = {"name": program.name, "capability": program.target.capability}
     try:
         if program.inline:
             # A spec can carry a user's template, so it gets no access to Python or to files.
@@ -54,7 +85,8 @@ def render(program: Program, *folders: Path) -> str:
             template = sandbox.from_string(program.template)
         else:
             template = _library(*folders).get_template(program.template)
-        return template.render(program.params, name=program.name, capability=program.target.capability)
+            names |= _library_names(program)
+        return template.render(program.params, **names)
     except (jinja2.TemplateError, ArithmeticError, TypeError) as error:
         line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise CompileError(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from ..errors import UnsupportedError
 from . import settings
@@ -41,6 +42,25 @@ GPUS = {
 
 
 @dataclass(frozen=True)
+class Capabilities:
+    """What a plan may use. Blackwell has TMA, clusters and PDL too, but only its gated kernels use any of them."""
+
+    bf16: bool
+    cp_async: bool
+    fp8_mma: bool
+    tma: bool
+    clusters: bool
+    pdl: bool
+    wgmma: bool
+
+
+@cache
+def _capabilities(arch: str) -> Capabilities:
+    number, hopper = int(arch[3:].rstrip("a")), arch == "sm_90a"
+    return Capabilities(number >= 80, number >= 80, number >= 89, hopper, hopper, hopper, hopper)
+
+
+@dataclass(frozen=True)
 class Target:
     arch: str
     sms: int
@@ -60,6 +80,10 @@ class Target:
     def capability(self) -> int:
         """Compute capability as one number: 86 for sm_86, 120 for sm_120a."""
         return int(self.arch[3:].rstrip("a"))
+
+    @property
+    def has(self) -> Capabilities:
+        return _capabilities(self.arch)
 
     @property
     def compile_arch(self) -> str:

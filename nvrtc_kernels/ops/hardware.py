@@ -27,5 +27,5 @@ def register_budget(warps: int) -> int:
 
 
 def require_arithmetic(dtype: str, target: Target) -> None:
-    if dtype == "bf16" and target.capability < 80:
+    if dtype == "bf16" and not target.has.bf16:
         raise UnsupportedError(f"{target.arch} has no bf16 arithmetic; use fp16 (dtype=torch.float16, or --dtype fp16)")

@@ -47,7 +47,7 @@ class Serving:
 
 
 def _usual_dtype(target: Target) -> str:
-    return "bf16" if target.capability >= 80 else "fp16"
+    return "bf16" if target.has.bf16 else "fp16"
 
 
 def weight_problems(layer: Layer | Experts, serving: Serving, target: Target) -> Iterator[tuple[str, Any]]:

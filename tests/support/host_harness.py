@@ -2,6 +2,10 @@
 
 Only templates/ptx/ and CUDA's built-ins are replaced, by the files in host/. That tests a kernel's indexing and
 synchronisation, not our reading of the instructions. Inside `host_gpu`, an op's real runner takes CPU tensors.
+
+A kernel that is launched with PDL fails if, before its wait, it touches memory that earlier kernels may still be
+writing. For the first launch that is all memory. For a later one it is what its predecessor changed, and also what was
+unsettled for the predecessor, if that one let it start before its own wait.
 """
 
 import contextlib
@@ -17,6 +21,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -47,6 +52,8 @@ def host_gpu(arch, folder, *, sms=2, edit=lambda source: source):
     """Makes every device a small GPU of this architecture. A kernel sees the tensors whose address was taken."""
     tensors, data_ptr = {}, torch.Tensor.data_ptr
 
+    unsettled = [(0, 2**64)]
+
     def note_address(tensor):
         if tensor.numel():
             tensors[data_ptr(tensor), span_bytes(tensor)] = tensor
@@ -56,7 +63,9 @@ def host_gpu(arch, folder, *, sms=2, edit=lambda source: source):
         kernel.program, kernel.binary = program, build(program, folder, edit)
 
     def launch(kernel, grid, stream, arguments):
-        run(kernel, grid, arguments, merged(tensors))
+        before = list(unsettled) if kernel.program.pdl else []
+        changed, triggered_early = run(kernel, grid, arguments, merged(tensors), before)
+        unsettled[:] = changed + before * triggered_early
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "data_ptr", note_address)
@@ -96,9 +105,10 @@ def build(program, folder, edit):
     return folder / "kernel"
 
 
-def run(kernel, grid, arguments, spans):
+def run(kernel, grid, arguments, spans, unsettled):
+    """Gives the address ranges that the kernel changed, and whether it let the next one start before its wait."""
     program, folder, values, packed = kernel.program, kernel.binary.parent, list(arguments), b""
-    for code in program.arguments:
+    for code in program.codes:
         count = len(struct.unpack(code, bytes(struct.calcsize(code))))
         packed += struct.pack(code, *values[:count]).ljust(512, b"\0")
         del values[:count]
@@ -107,6 +117,13 @@ def run(kernel, grid, arguments, spans):
     (folder / "arguments").write_bytes(packed)
     for index, (start, end) in enumerate(spans):
         (folder / str(index)).write_bytes(ctypes.string_at(start, end - start))
+    ranges = [
+        f"{index} {max(first, start) - start} {min(last, end) - max(first, start)}"
+        for index, (start, end) in enumerate(spans)
+        for first, last in unsettled
+        if first < end and start < last
+    ]
+    (folder / "unsettled").write_text("\n".join(ranges))
     numbers = [*((grid, 1, 1) if isinstance(grid, int) else grid), program.threads, program.shared_bytes]
     done = subprocess.run(
         [kernel.binary, folder, *map(str, numbers), *(str(start) for start, _ in spans)],
@@ -117,8 +134,17 @@ def run(kernel, grid, arguments, spans):
     )
     if done.returncode:
         raise KernelFault(done.stderr)
+    changed = []
     for index, (start, end) in enumerate(spans):
-        ctypes.memmove(start, (folder / str(index)).read_bytes(), end - start)
+        old, new = (
+            np.frombuffer(ctypes.string_at(start, end - start), np.uint8),
+            np.fromfile(folder / str(index), np.uint8),
+        )
+        ctypes.memmove(start, new.ctypes.data, end - start)
+        # AddressSanitizer guards memory in steps of 8 bytes.
+        for step in np.unique((start + np.flatnonzero(old != new)) // 8).tolist():
+            changed.append((8 * step, 8))
+    return [tuple(each) for each in merged(changed, touching=True)], done.stdout == "1"
 
 
 def encode_map(device, address, sizes, strides, box):
@@ -129,11 +155,11 @@ def encode_map(device, address, sizes, strides, box):
     return struct.pack("P5q5q5i20x", address, *sizes, *ones, 1, *strides, *ones, *box, *ones)
 
 
-def merged(spans):
-    """Views that overlap share one buffer."""
+def merged(spans, touching=False):
+    """Starts and sizes -> starts and ends. Spans that overlap become one, and so may those that touch."""
     result = []
     for start, size in sorted(spans):
-        if result and start < result[-1][1]:
+        if result and start < result[-1][1] + touching:
             result[-1][1] = max(result[-1][1], start + size)
         else:
             result.append([start, start + size])

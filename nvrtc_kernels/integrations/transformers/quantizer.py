@@ -42,7 +42,7 @@ class ModelOptQuantizer(HfQuantizer):
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         gpus = [torch.device(device).index or 0 for device in self._devices if device.startswith("cuda")]
-        turing = any(driver.device_target(gpu).capability < 80 for gpu in gpus)
+        turing = any(not driver.device_target(gpu).has.bf16 for gpu in gpus)
         chosen = torch.float16 if turing else dtype if dtype in DTYPE_NAMES else torch.bfloat16
         if chosen != dtype:
             warnings.warn(f"loading as {chosen}: no kernel {'for this GPU ' * turing}takes {dtype}", stacklevel=2)

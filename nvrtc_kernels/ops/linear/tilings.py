@@ -203,5 +203,5 @@ def _program(
         arguments=(_TENSOR_MAP,) * maps + (_OPERANDS,),
         threads=threads,
         shared_bytes=shared_bytes,
-        overlap=overlap,
+        pdl=overlap,
     )

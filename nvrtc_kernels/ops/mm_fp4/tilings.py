@@ -77,7 +77,7 @@ class Skinny:
             arguments=(_TENSOR_MAP, _TENSOR_MAP) * copy_engine + (_OPERANDS,),
             threads=128 * self.teams,
             shared_bytes=shared_bytes,
-            overlap=copy_engine,
+            pdl=copy_engine,
         )
 
 
@@ -108,7 +108,7 @@ class Wgmma:
             arguments=(_TENSOR_MAP, _TENSOR_MAP, _OPERANDS),
             threads=32 * self.tiles + 32,
             shared_bytes=shared_bytes,
-            overlap=True,
+            pdl=True,
         )
 
 
@@ -132,7 +132,7 @@ def _elementwise(kernel: str, problem: QuantizeProblem, target: Target, argument
         target=target,
         arguments=arguments,
         threads=ELEMENTWISE_THREADS,
-        overlap=is_hopper(target),
+        pdl=is_hopper(target),
     )
 
 

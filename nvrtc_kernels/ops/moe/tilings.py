@@ -202,5 +202,5 @@ def _program(
         arguments=(_CHOICES + fields,),
         threads=threads,
         shared_bytes=shared_bytes,
-        overlap=is_hopper(target),
+        pdl=is_hopper(target),
     )

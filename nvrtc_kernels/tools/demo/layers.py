@@ -30,7 +30,7 @@ _ROWS = (1, 16)
 def run_layers(gpu: str | None) -> dict[str, Any]:
     """On this machine's GPU. For a named one, builds the same kernels and runs the CPU reference in their place."""
     target, device = (gpu_target(gpu), "cpu") if gpu else (driver.current_target(), "cuda")
-    dtype = torch.bfloat16 if target.capability >= 80 else torch.float16
+    dtype = torch.bfloat16 if target.has.bf16 else torch.float16
     tensors, results, before = load_file(CHECKPOINT, device=device), [], stats()
     for name, format in _LAYERS.items():
         prefix = f"model.layers.0.{name}.weight"

@@ -38,7 +38,7 @@ WRONG_FIELDS = {
 MISSING_WAITS = {
     "weights": ("acquire(&own.values_done, ~step % 2), store", "store"),
     "scores": ("acquire(&block.groups[0].scores_read, step.count % 2);", ";"),
-    "stores": ("tensor_wait_stores(), release(&own.values_ready);", "release(&own.values_ready);"),
+    "stores": ("tcgen05_wait_st(), release(&own.values_ready);", "release(&own.values_ready);"),
 }
 
 
@@ -110,7 +110,8 @@ def test_descriptors_are_the_isas():
     def check(dtype, edit=lambda source: source):
         program = gated_program(AttentionProblem(8, 8, 128, 128, dtype))
         parts = [
-            render(replace(program, template=f"{name}.cu.j2")) for name in ("types", "attention/tcgen05_descriptors")
+            render(replace(program, template=f"{name}.cu.j2"))
+            for name in ("common/types", "attention/tcgen05_descriptors")
         ]
         parts += [f"static_assert({call} == {value});" for call, value in known[dtype].items()]
         compile_source(edit("\n".join([*parts, 'extern "C" __global__ void probe() {}'])), "probe", program.target)

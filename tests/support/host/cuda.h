@@ -12,8 +12,10 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <set>
 #include <vector>
 
+#define __constant__
 #define __device__
 #define __global__
 #define __grid_constant__
@@ -47,13 +49,20 @@ struct Queue {
 
 struct Meeting { int arrived = 0, round = 0; };
 struct Warp { Meeting meeting; alignas(16) unsigned posted[2][32][8]; };
-struct Block { Dim index; unsigned char* shared; int threads; Meeting barriers[16]; std::vector<Warp> warps; };
+struct Block {
+  Dim index;
+  unsigned char* shared;
+  int threads;
+  Meeting barriers[16];
+  std::vector<Warp> warps;
+  std::set<const void*> unfenced;  // what cp.async wrote since the last proxy fence
+};
 struct Thread {
   ucontext_t context;
   Dim index;
   Block* block;
   std::function<bool()> ready;
-  bool done = false;
+  bool done = false, has_waited = false;  // the second is about the PDL wait
   int cluster_round = 0;
   Queue copies, mmas;
 };
@@ -63,6 +72,13 @@ inline ucontext_t scheduler;
 inline std::vector<Block> cluster;
 inline Meeting cluster_meeting;
 inline int live_threads;
+inline bool triggered_early;  // whether a thread let the next kernel start before its own PDL wait
+
+// Unsettled memory is what the previous kernels may still be writing. It is poisoned while a thread runs that has not
+// passed the PDL wait. main.cpp defines these.
+void guard_unsettled(bool on);
+void check_settled(const void* from, size_t bytes);  // for a copy that starts now and reads later
+void touch(const void* from, size_t bytes);          // a prefetch must lie in a buffer, but that may be unsettled
 
 inline void wait_until(std::function<bool()> ready) {
   if (ready()) return;

@@ -1,7 +1,12 @@
 // Runs one launch of the kernel that it is linked with. Every buffer is an allocation of its exact size, so AddressSanitizer sees any stray access.
 // Usage: kernel FOLDER blocks_x blocks_y blocks_z threads shared_bytes [buffer's address in the caller]...
 // FOLDER holds `arguments`, each parameter in 512 bytes, and the buffers 0, 1 and so on, which are written back.
+// Its file `unsettled` lists ranges that earlier kernels may still be writing, each as a buffer, an offset and a size.
+// The output says whether the kernel let the next one start before its own PDL wait.
+#include <sanitizer/asan_interface.h>
+
 #include <filesystem>
+#include <fstream>
 #include <string>
 
 #include "cuda.h"
@@ -14,6 +19,25 @@ void call_kernel(u8* arguments);
 extern const int kClusterBlocks;
 
 static u8* parameters;
+static std::vector<std::pair<u8*, size_t>> unsettled;
+static bool guarded;
+
+void host::guard_unsettled(bool on) {
+  if (on == guarded || unsettled.empty()) return;
+  for (const auto& [start, bytes] : unsettled) (on ? __asan_poison_memory_region : __asan_unpoison_memory_region)(start, bytes);
+  guarded = on;
+}
+
+void host::check_settled(const void* from, size_t bytes) {
+  if (guarded) require(!__asan_region_is_poisoned((void*)from, bytes), "a copy starts before the PDL wait");
+}
+
+void host::touch(const void* from, size_t bytes) {
+  const bool was_guarded = guarded;
+  guard_unsettled(false);
+  require(!__asan_region_is_poisoned((void*)from, bytes), "a prefetch lies outside its buffer");
+  guard_unsettled(was_guarded);
+}
 
 static void* allocate(size_t bytes, size_t alignment) {
   void* memory;
@@ -58,7 +82,9 @@ static void run_cluster(Dim first, int blocks, int threads, int shared_bytes) {
         before = resumed;
         for (int lane = 0; lane < 32; lane++) {
           host::self = &fibers[warp + lane];
-          if (host::self->done || (host::self->ready && !host::self->ready())) continue;
+          if (host::self->done) continue;
+          host::guard_unsettled(!host::self->has_waited);
+          if (host::self->ready && !host::self->ready()) continue;
           resumed++, swapcontext(&host::scheduler, &host::self->context);
         }
       }
@@ -83,8 +109,12 @@ int main(int, char** words) {
     if (inside != buffers.end()) *word += u64(inside->data) - inside->origin;
   }
   parameters = arguments.data;
+  std::ifstream ranges(folder + "/unsettled");
+  for (size_t index, offset, bytes; ranges >> index >> offset >> bytes;) unsettled.push_back({buffers[index].data + offset, bytes});
   for (unsigned z = 0; z < gridDim.z; z++)
     for (unsigned y = 0; y < gridDim.y; y++)
       for (unsigned x = 0; x < gridDim.x; x += kClusterBlocks) run_cluster({x, y, z}, kClusterBlocks, threads, shared_bytes);
+  host::guard_unsettled(false);
   for (const Buffer& buffer : buffers) buffer.transfer(false);
+  printf("%d", host::triggered_early);
 }
