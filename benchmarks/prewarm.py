@@ -13,11 +13,11 @@ from nvrtc_kernels.checkpoints.presets import PRESETS
 from nvrtc_kernels.jit.cache import Slot
 from nvrtc_kernels.jit.target import gpu_target
 from nvrtc_kernels.ops.gemm.problem import LinearProblem
-from nvrtc_kernels.ops.linear import plan, skinny_rule
+from nvrtc_kernels.ops.linear import plan, rule
 
 
 def timed(call: Callable[[], object]) -> dict[str, float]:
-    for memo in (plan.choose_tiling, plan._wide_kernels, skinny_rule._split):
+    for memo in (plan.choose_tiling, rule.wide_kernels, rule.skinny_kernels):
         memo.cache_clear()  # as in a new process
     start = time.perf_counter()
     report = call()

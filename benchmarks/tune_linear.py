@@ -11,9 +11,8 @@ from nvrtc_kernels.jit.cache import Slot
 from nvrtc_kernels.ops.gemm.plan import bucket_of
 from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.linear.plan import choose_tiling
+from nvrtc_kernels.ops.linear.rule import candidates
 from nvrtc_kernels.ops.linear.runner import Runner
-from nvrtc_kernels.ops.linear.skinny_rule import SKINNY_TOKENS, skinny_cost, skinny_tilings, splits
-from nvrtc_kernels.ops.linear.wide_rule import wide_cost, wide_tilings
 from nvrtc_kernels.tools.bench.contenders import Workload, relative_error
 from nvrtc_kernels.tools.bench.linear import time_layers
 
@@ -30,16 +29,11 @@ def main() -> None:
     problem = LinearProblem(options.n, options.k, options.format, options.dtype)
     runner, bucket = Runner(problem, 0), bucket_of(options.rows)
     target = runner.target
-    if bucket in SKINNY_TOKENS:
-        candidates = [t for split in splits(target) for t in skinny_tilings(problem, target, bucket, *split)]
-        cost = partial(skinny_cost, problem=problem, target=target)
-    else:
-        candidates = list(wide_tilings(problem, target, bucket))
-        cost = partial(wide_cost, problem=problem, target=target, rows=bucket)
     chosen = choose_tiling(problem, target, bucket)
-    tilings = list(dict.fromkeys([chosen, *sorted(candidates, key=cost)[: options.count]]))
+    costs = {tiling: tiling.cost(problem, target, bucket) for tiling in (chosen, *candidates(problem, target, bucket))}
+    tilings = list(dict.fromkeys([chosen, *sorted(costs, key=costs.get)[: options.count]]))
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda tiling: Slot(tiling.variant(problem, target).program).obtain(), tilings))
+        list(pool.map(lambda tiling: Slot(tiling.program(problem, target)).obtain(), tilings))
 
     work = Workload(problem)
     x, exact = work.inputs(options.rows)
@@ -47,7 +41,7 @@ def main() -> None:
     for tiling in tilings:
         runner.resolve(options.rows, tiling)
         figures = f"{time_layers(layers, x):8.2f} us  error {relative_error(layers[0](x), exact):.1e}"
-        print(f"{'*' if tiling == chosen else ' '} {figures}  cost {cost(tiling):9.0f}  {tiling}")
+        print(f"{'*' if tiling == chosen else ' '} {figures}  cost {costs[tiling]:9.0f}  {tiling}")
 
 
 if __name__ == "__main__":

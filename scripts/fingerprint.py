@@ -136,7 +136,7 @@ def launches_of(op: str, problem: Any, target: Target) -> list[str]:
 
     def launch(kernel: Kernel, grid: int, stream: int, arguments: Any) -> None:
         packed = struct.pack("".join(kernel.program.codes), *arguments)
-        launches.append(f"{settings_of(kernel.program)} grid={grid} arguments={digest(packed)}")
+        launches.append(f"{settings_of(kernel.program)} grid={grid} arguments={digest(packed.rstrip(bytes(1)))}")
 
     for remembered in (attention._target, attention._load, tensor_map.matrix_map, tensor_map.tensor_map):
         remembered.cache_clear()

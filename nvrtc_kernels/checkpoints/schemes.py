@@ -10,6 +10,8 @@ from .names import Rules
 from .sources import Source
 
 # Names match exactly: NVFP4_AWQ and W4A8_NVFP4_FP8 are other formats.
+# The formats of compressed-tensors' float weights, by their bits and their group size.
+_FLOAT_GROUPS = {(4, 16): "nvfp4", (8, 0): "fp8", (4, 32): "mxfp4", (8, 32): "mxfp8"}
 _ALGORITHMS = {
     "NVFP4": "nvfp4",
     "W4A16_NVFP4": "nvfp4",
@@ -131,7 +133,7 @@ def _modelopt_format(entry: dict[str, Any]) -> str:
     algorithm = field(entry, "quant_algo", str, "").upper()
     if (format := _ALGORITHMS.get(algorithm)) is None:
         return f"quant_algo {algorithm or 'null'}"
-    expected = FP8_BLOCK if format == "fp8_block" else FORMATS[format].group
+    expected = FORMATS[format].block[1]
     if expected and (group := field(entry, "group_size", int, expected)) != expected:
         return f"quant_algo {algorithm} with group_size {group}"
     return format
@@ -151,8 +153,6 @@ def _group_format(weights: dict[str, Any]) -> str:
     if kind == "float" and block is not None:
         if bits == 8 and block in ([FP8_BLOCK, FP8_BLOCK], "128x128"):
             return "fp8_block"
-    elif kind == "float":
-        for format in FORMATS.values():
-            if (format.bits, format.group) == (bits, max(group, 0)):
-                return format.name
+    elif kind == "float" and (format := _FLOAT_GROUPS.get((bits, max(group, 0)))):
+        return format
     return f"{kind}{bits} weights with scales per {block or group or 'tensor or row'}"

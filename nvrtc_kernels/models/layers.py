@@ -11,7 +11,7 @@ from ..checkpoints.names import Rules, canonical
 from ..checkpoints.schemes import Scheme, has_fp8_kv_cache, read_scheme, uniform_scheme
 from ..checkpoints.sources import Source
 from ..errors import UnsupportedError
-from ..quant.formats import FORMATS, FP8_BLOCK, check_shape, get_format
+from ..quant.formats import FORMATS, check_shape, get_format
 from .attention import Attention, attention_layers, has_attention
 from .families import FAMILIES, experts_activation, family_groups
 from .projections import Group, Projection
@@ -201,9 +201,8 @@ class _Lister:
 
 
 def _shard(part: Projection, tp: int, format: str) -> tuple[int, int]:
-    blocks = (FP8_BLOCK, FP8_BLOCK) if format == "fp8_block" else (1, FORMATS[format].group or 1)
     shard = part.shape(tp)
-    for axis, size, whole, block in zip("NK", shard, part.shape(1), blocks, strict=True):
-        if size != whole and size % block:
+    for axis, size, whole, block in zip("NK", shard, part.shape(1), FORMATS[format].block, strict=True):
+        if size != whole and block and size % block:
             raise ValueError(f"{axis} = {size} cuts a {format} scale block of {block}")
     return shard

@@ -4,21 +4,17 @@ from ..errors import UnsupportedError
 from ..jit.target import Target
 from ..quant.formats import ceil_div
 
-_BLOCK_RESERVE = 1024  # shared memory that the driver takes for each block
+_CTA_RESERVE = 1024  # shared memory that the driver takes for each CTA
 
 
-def is_hopper(target: Target) -> bool:
-    return target.arch == "sm_90a"
+def shared_budget(target: Target, ctas_per_sm: int) -> int:
+    """The shared memory of each of this many CTAs on one SM."""
+    return (target.shared_bytes + _CTA_RESERVE) // ctas_per_sm - _CTA_RESERVE
 
 
-def shared_budget(target: Target, resident: int) -> int:
-    """The shared memory of each of `resident` blocks on one SM."""
-    return (target.shared_bytes + _BLOCK_RESERVE) // resident - _BLOCK_RESERVE
-
-
-def blocks_per_sm(blocks: int, cluster: int, target: Target) -> int:
-    """On the busiest SM. A cluster stays within one group of SMs, so those of three or more leave some SMs out."""
-    return ceil_div(blocks, target.sms if cluster <= 2 else max(1, target.sms * 6 // 7))
+def ctas_on_busiest_sm(ctas: int, cluster: int, target: Target) -> int:
+    """A cluster stays within one GPC, so clusters of three or more leave some SMs out."""
+    return ceil_div(ctas, target.sms if cluster <= 2 else max(1, target.sms * 6 // 7))
 
 
 def register_budget(warps: int) -> int:

@@ -1,87 +1,168 @@
-"""The packed layout. templates/linear/weights.cu.j2 reads it; nothing stores it.
+"""The packed layout for 16-bit activations, which templates/gemm/weights.cu.j2 reads.
 
-Tiles of 16 rows by 64 k are ordered [chunk of k][tile of rows], so that any run of rows is one contiguous copy per
-chunk, whatever a kernel's tiling. Rows and k are padded with zeros to whole tiles. A stack's experts follow each other,
-each laid out as a weight of its own. Within a tile:
+Tiles of 16 rows by one k-block of 64 are ordered [k-block][tile of rows], so that any range of rows is one contiguous
+copy per k-block, whatever a kernel's tiling. Rows and k are padded with zeros to whole tiles. A stack's experts follow
+each other, each laid out as a weight of its own. Within a tile:
 
-- Codes come first, in planes of 512 bytes: one for FP4, two for FP8. A plane is 32 units of four words. The unit at
-  8b + (g ^ 2b) holds rows 2g and 2g + 1 of the 16-wide block b. Its word u holds k = 2u, 2u + 1, 2u + 8 and 2u + 9
-  of the block; FP8 has the last two in its second plane.
-- A word's bits are shuffled so that a few shifts and masks turn it into pairs of 16-bit floats. The shuffle depends
-  on the activations' dtype.
-- Scale bytes follow, ordered [g][scale of the row][row 2g or 2g + 1].
+- Codes come first, in planes of 512 bytes: one for four-bit codes, two for eight-bit ones. A plane is 32 pieces of four
+  words. The piece at 8b + (g ^ 2b) holds rows 2g and 2g + 1 for 16 values of k, in two halves of 8. Its word u holds
+  values 2u and 2u + 1 of each half; eight-bit codes have the second half in their second plane. Piece b usually starts
+  at k = 16b. With two promotions to a k-block, its halves start at 8b and at 32 + 8b.
+- A word's bits are shuffled so that a few shifts and masks turn it into pairs of 16-bit floats. The format's codec
+  gives the shuffle, which may depend on the activations' dtype.
+- The format's fields follow, one after the other, each ordered [g][group of the row][row 2g or 2g + 1].
+
+Fields that several k-blocks share lie after the rows' scales instead, from the next 16 bytes on, and are ordered
+[group][tile of rows]. Block scales lie straight after the rows' scales.
 """
 
 from functools import cache
 
 import torch
+from torch import Tensor
 
-from .checkpoint import Part, Shape
 from .formats import TILE_K, TILE_N, Format, ceil_div
-
-# For each pair of codes that a word decodes to: where the first code's bits lie, lowest first.
-# The second code's lie 16 further round the word.
-_CODE_BITS = {
-    (4, torch.bfloat16): ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3)),
-    (4, torch.float16): ((9, 10, 11, 15), (17, 18, 19, 23), (4, 5, 6, 0), (12, 13, 14, 8)),
-    (8, torch.bfloat16): ((4, 5, 6, 7, 8, 9, 10, 15), (0, 1, 2, 3, 12, 13, 14, 11)),
-    (8, torch.float16): ((7, 8, 9, 10, 11, 12, 13, 15), (0, 1, 2, 3, 4, 5, 6, 14)),
-}
+from .formats.codec import Checkpoint, CodeBits, Recoded, codec_of, e8m0_values
+from .formats.parts import Part, Shape, block_grid, parts, per_row, per_weight, rows_of_blocks
+from .storage import Factors, Storage
 
 
-def empty_tiles(shape: Shape, format: Format, device: torch.device) -> torch.Tensor:
-    *experts, n, k = shape
-    sizes = *experts, ceil_div(k, TILE_K), ceil_div(n, TILE_N), format.tile_bytes
-    return torch.empty(sizes, dtype=torch.uint8, device=device)
+class Tiles(Storage):
+    @staticmethod
+    def sizes(format: Format, shape: Shape) -> tuple[Shape, Shape]:
+        *experts, n, k = shape
+        k_blocks, tiles, words = ceil_div(k, TILE_K), ceil_div(n, TILE_N), n
+        if format.has_block_scales:
+            rows, columns = block_grid(n, k)
+            words += rows * columns
+        elif shared_bytes := format.stage_bytes - format.tile_bytes:
+            words = ceil_div(n, 4) * 4 + ceil_div(k_blocks, format.k_blocks_per_scale) * tiles * shared_bytes // 4
+        return (*experts, k_blocks, tiles, format.tile_bytes), (*experts, words)
+
+    def write(self, stored: Checkpoint) -> Factors:
+        format, codec, device = self.format, codec_of(self.format), self.tiles.device
+        # Scales that go into the fields leave only their dtype behind.
+        factors = {"weight_scale": stored.weight_scale.new_empty(0) if format.group else stored.weight_scale}
+        self.row_scales[:] = per_row(stored.weight_scale, self.shape) if format.has_row_scales else 1
+        if format.has_block_scales:
+            self.scales[..., self.shape[-2] :] = stored.weight_scale.reshape(*self.shape[:-2], -1)
+        for part in parts(self.shape):
+            recoded = codec.recode(stored.rows(part, device))
+            _write_codes(self._codes(part), recoded.codes, format, self.dtype)
+            for place, field, width in zip(self._fields(part), recoded.fields, format.fields, strict=True):
+                _write_field(place, field, width)
+            if recoded.exponents is not None:
+                factors.setdefault("exponents", self.tiles.new_empty(self.shape[:-1]))[part] = recoded.exponents
+                self.row_scales[part] = e8m0_values(recoded.exponents)
+        return factors
+
+    def read(self, factors: Factors) -> Checkpoint:
+        format, codec, (*rows, k) = self.format, codec_of(self.format), self.shape
+        weight, scale = self.tiles.new_empty(*rows, k * format.bits // 8), factors["weight_scale"]
+        if format.group:
+            scale = scale.new_empty(*rows, k // format.group)
+        for part in parts(self.shape):
+            recoded = self._recoded(part)
+            weight[part] = recoded.codes
+            if format.group:
+                exponents = factors["exponents"][part] if "exponents" in factors else None
+                scale[part] = codec.restore(recoded._replace(exponents=exponents)).scales
+        return Checkpoint(format, weight, scale, None)
+
+    def decode(self, part: Part) -> Tensor:
+        """In float64: a part's weights as a kernel sums them, before its epilogue."""
+        weights = codec_of(self.format).decode(self._recoded(part))
+        if self.format.has_block_scales:
+            blocks = rows_of_blocks(self.scales[..., self.shape[-2] :], self.shape, part)
+            weights *= per_weight(blocks, self.format.block[1], self.shape[-1])
+        return weights
+
+    def _recoded(self, part: Part) -> Recoded:
+        format, height, k = self.format, part[-1].stop - part[-1].start, self.shape[-1]
+        codes = _read_codes(self._codes(part), format, self.dtype)[..., :height, : k * format.bits // 8]
+        fields = (
+            _read_field(place, width)[..., :height, : k // (format.group or k) * width]
+            for place, width in zip(self._fields(part), format.fields, strict=True)
+        )
+        return Recoded(codes, tuple(fields))
+
+    def _codes(self, part: Part) -> Tensor:
+        return _tiles_of(self.tiles, part)[..., : self.format.code_bytes]
+
+    def _fields(self, part: Part) -> tuple[Tensor, ...]:
+        """For each field, its bytes as [k-block or group][tile][byte]."""
+        format = self.format
+        if not format.fields:
+            return ()
+        if format.k_blocks_per_scale == 1:
+            every = self.tiles[..., format.code_bytes :]
+        else:
+            shared = self.scales[..., ceil_div(self.shape[-2], 4) * 4 :].view(torch.uint8)
+            every = torch.unflatten(shared, -1, (-1, self.tiles.shape[-2], format.scale_bytes))
+        sizes = [TILE_N * format.groups_per_tile * width for width in format.fields]
+        return torch.split(_tiles_of(every, part), sizes, -1)
 
 
-def tiles_of(tiles: torch.Tensor, part: Part) -> torch.Tensor:
+def _tiles_of(tiles: Tensor, part: Part) -> Tensor:
     return tiles[part[:-1]][..., part[-1].start // TILE_N : ceil_div(part[-1].stop, TILE_N), :]
 
 
-def write_tiles(
-    tiles: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor | None, format: Format, dtype: torch.dtype
-) -> None:
-    """Fills `tiles` from the bytes of their rows' codes and scales."""
+def _write_codes(tiles: Tensor, codes: Tensor, format: Format, dtype: torch.dtype) -> None:
     tiles = tiles.movedim(-3, 0)  # several experts' tiles are then those of one taller weight
-    chunks, rows, count = len(tiles), tiles.shape[-2] * TILE_N, tiles.shape[1:-1].numel()
-    codes = _pad(codes, rows, chunks * TILE_K * format.bits // 8)
-    # [tile, g, row, chunk, block, half of k, u, byte] -> [chunk, tile, block, g, u, half of k, row, byte]
-    codes = codes.view(count, 8, 2, chunks, 4, 2, 4, -1).permute(3, 0, 4, 1, 6, 5, 2, 7)
-    words = _shuffle(codes.reshape(chunks, count, 32, 4, -1, 4), format.bits, dtype, inverse=False)
-    planes = words[:, :, _unit_order(tiles.device)].permute(0, 1, 4, 2, 3, 5)
-    tiles[..., : format.code_bytes] = planes.reshape(*tiles.shape[:-1], -1)
-    if scales is not None:
-        scales = _pad(scales, rows, chunks * TILE_K // format.group)
-        scales = scales.view(count, 8, 2, chunks, -1).permute(3, 0, 1, 4, 2)
-        tiles[..., format.code_bytes :] = scales.reshape(*tiles.shape[:-1], -1)
+    k_blocks, count = len(tiles), tiles.shape[1:-1].numel()
+    codes = _pad(codes, tiles.shape[-2] * TILE_N, k_blocks * TILE_K * format.bits // 8)
+    if _has_halves_apart(format):
+        codes = codes.view(count, 8, 2, k_blocks, 2, 4, 4, -1).transpose(4, 5)
+    else:
+        codes = codes.view(count, 8, 2, k_blocks, 4, 2, 4, -1)
+    # [tile, g, row, k-block, piece, half, u, byte] -> [k-block, tile, piece, g, u, half, row, byte]
+    words = codes.permute(3, 0, 4, 1, 6, 5, 2, 7).reshape(k_blocks, count, 32, 4, -1, 4)
+    words = _shuffle(words, codec_of(format).code_bits(dtype), inverse=False)
+    tiles[:] = words[:, :, _piece_order(tiles.device)].permute(0, 1, 4, 2, 3, 5).reshape(tiles.shape)
 
 
-def read_tiles(tiles: torch.Tensor, format: Format, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """The inverse of write_tiles, padding included. A format without scale bytes gives an empty second tensor."""
+def _read_codes(tiles: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
+    """The inverse of _write_codes, padding included."""
     rows = *tiles.shape[:-3], tiles.shape[-2] * TILE_N
     tiles = tiles.movedim(-3, 0).flatten(1, -2)
-    chunks, count, _ = tiles.shape
-    planes = tiles[:, :, : format.code_bytes].reshape(chunks, count, -1, 32, 4, 4)
-    words = planes.permute(0, 1, 3, 4, 2, 5)[:, :, _unit_order(tiles.device)]
-    codes = _shuffle(words, format.bits, dtype, inverse=True).view(chunks, count, 4, 8, 4, 2, 2, -1)
-    scales = tiles[:, :, format.code_bytes :].unflatten(2, (8, -1, 2)).permute(1, 2, 4, 0, 3)
-    return codes.permute(1, 3, 6, 0, 2, 5, 4, 7).reshape(*rows, -1), scales.reshape(*rows, scales.shape[3:].numel())
+    k_blocks, count, _ = tiles.shape
+    words = tiles.reshape(k_blocks, count, -1, 32, 4, 4).permute(0, 1, 3, 4, 2, 5)[:, :, _piece_order(tiles.device)]
+    words = _shuffle(words, codec_of(format).code_bits(dtype), inverse=True)
+    codes = words.view(k_blocks, count, 4, 8, 4, 2, 2, -1).permute(1, 3, 6, 0, 2, 5, 4, 7)
+    return (codes.transpose(4, 5) if _has_halves_apart(format) else codes).reshape(*rows, -1)
 
 
-def _pad(matrix: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+def _has_halves_apart(format: Format) -> bool:
+    return format.promotion_k == TILE_K // 2
+
+
+def _write_field(tiles: Tensor, field: Tensor, width: int) -> None:
+    tiles = tiles.movedim(-3, 0)
+    field = _pad(field, tiles.shape[-2] * TILE_N, len(tiles) * tiles.shape[-1] // TILE_N)
+    # [tile, g, row, k-block, group, byte] -> [k-block, tile, g, group, row, byte]
+    field = field.view(tiles.shape[1:-1].numel(), 8, 2, len(tiles), -1, width).permute(3, 0, 1, 4, 2, 5)
+    tiles[:] = field.reshape(tiles.shape)
+
+
+def _read_field(tiles: Tensor, width: int) -> Tensor:
+    """The inverse of _write_field, padding included."""
+    field = torch.unflatten(tiles.movedim(-3, 0).flatten(1, -2), 2, (8, -1, 2, width)).permute(1, 2, 4, 0, 3, 5)
+    return field.reshape(*tiles.shape[:-3], tiles.shape[-2] * TILE_N, -1)
+
+
+def _pad(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return torch.nn.functional.pad(matrix, (0, columns - matrix.shape[-1], 0, rows - matrix.shape[-2])).contiguous()
 
 
 @cache
-def _unit_order(device: torch.device) -> torch.Tensor:
+def _piece_order(device: torch.device) -> Tensor:
     """Its own inverse."""
-    return torch.tensor([8 * block + (g ^ 2 * block) for block in range(4) for g in range(8)], device=device)
+    return torch.tensor([8 * piece + (g ^ 2 * piece) for piece in range(4) for g in range(8)], device=device)
 
 
-def _shuffle(words: torch.Tensor, bits: int, dtype: torch.dtype, *, inverse: bool) -> torch.Tensor:
+def _shuffle(words: Tensor, code_bits: CodeBits, *, inverse: bool) -> Tensor:
     """Moves the bits within each word, given as its four bytes in the last dimension."""
-    tables = _shuffle_tables(bits, dtype, inverse, words.device)
+    tables = _shuffle_tables(code_bits, inverse, words.device)
     moved = tables[0].index_select(0, words[..., 0].int().flatten())
     for byte in range(1, 4):
         moved |= tables[byte].index_select(0, words[..., byte].int().flatten())
@@ -89,9 +170,9 @@ def _shuffle(words: torch.Tensor, bits: int, dtype: torch.dtype, *, inverse: boo
 
 
 @cache
-def _shuffle_tables(bits: int, dtype: torch.dtype, inverse: bool, device: torch.device) -> torch.Tensor:
+def _shuffle_tables(code_bits: CodeBits, inverse: bool, device: torch.device) -> Tensor:
     """[4, 256]: what each value of each byte contributes to the shuffled word."""
-    places = [(place + 16 * second) % 32 for pair in _CODE_BITS[bits, dtype] for second in (0, 1) for place in pair]
+    places = [(place + 16 * second) % 32 for pair in code_bits for second in (0, 1) for place in pair]
     if inverse:
         places = [places.index(bit) for bit in range(32)]
     words = [

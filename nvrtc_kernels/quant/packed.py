@@ -1,18 +1,26 @@
 """A weight, or a stack of experts' weights, in the layout that the kernels read."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from . import layout, recode
-from .checkpoint import Checkpoint, block_grid, e8m0_values, parse, parts, per_row, spelled
+from .checkpoint import parse
 from .formats import get_format
-from .w4a4 import empty_bytes, parse_input_scale, read_bytes, write_bytes
+from .formats.checks import spelled
+from .formats.codec import Checkpoint, codec_of
+from .formats.parts import per_row
+from .input_scale import parse_input_scale
+from .inputs import NVFP4_INPUTS, SIXTEEN_BITS, InputFormat, calibrated_inputs
+from .layout import Tiles
+from .storage import Factors, Storage
+from .w4a4 import SwizzledRows
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 TORCH_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 Scale = torch.Tensor | float
+_LAYOUTS: dict[InputFormat, type[Storage]] = {SIXTEEN_BITS: Tiles, NVFP4_INPUTS: SwizzledRows}
 
 
 class PackedWeight:
@@ -29,16 +37,29 @@ class PackedWeight:
         *,
         w4a4: bool = False,
     ) -> None:
+        self._allocate(n, k, format, dtype, device, experts, NVFP4_INPUTS if w4a4 else SIXTEEN_BITS)
+
+    def _allocate(
+        self, n: int, k: int, format: str, dtype: torch.dtype, device: torch.device, experts: int, inputs: InputFormat
+    ) -> "PackedWeight":
         self._n, self._k, self._format, self._dtype = n, k, format, dtype
         self._experts = experts  # 0 unless it is a stack
-        self._w4a4 = w4a4  # whether it has an input_scale, and with it the layout that mm_fp4 reads
-        self._tiles = empty_bytes(n, k, device) if w4a4 else layout.empty_tiles(self.shape, get_format(format), device)
-        # For each expert: one multiplier per row, then block FP8's scales or the input_scale.
-        rows, columns = block_grid(n, k) if format == "fp8_block" else (0, 0)
-        self._scales = torch.empty(*self.shape[:-2], n + rows * columns + w4a4, dtype=torch.float32, device=device)
-        # On the CPU: the small tensors that were multiplied into _scales, to give the checkpoint back exactly.
-        self._factors: dict[str, torch.Tensor] = {}
+        self._inputs, self._op_format = inputs, inputs.op_format or self._format
+        tiles, scales = _LAYOUTS[inputs].sizes(get_format(format), self.shape)
+        self._tiles = torch.zeros(tiles, dtype=torch.uint8, device=device)
+        self._scales = torch.zeros(scales, dtype=torch.float32, device=device)
+        self._factors: Factors = {}  # on the CPU
         self._loaded = False
+        return self
+
+    def _unloaded(self, dtype: torch.dtype, device: torch.device) -> "PackedWeight":
+        """A weight of the same kind, with no values yet."""
+        twin = object.__new__(PackedWeight)
+        return twin._allocate(self._n, self._k, self._format, dtype, device, self._experts, self._inputs)
+
+    def _repacked(self, dtype: torch.dtype, device: torch.device) -> "PackedWeight":
+        """The same values, for other activations."""
+        return self._unloaded(dtype, device)._fill(self._checkpoint(), self._factors.get("input_scale"))
 
     @property
     def shape(self) -> torch.Size:
@@ -91,84 +112,48 @@ class PackedWeight:
                 f"cannot load a weight of shape {list(stored.shape)} and format {stored.format.name} "
                 f"into one of shape {list(self.shape)} and format {self._format}"
             )
-        if self._w4a4:
-            self._fill_w4a4(
-                stored, parse_input_scale(self._input_scale() if input_scale is None else input_scale, stored)
-            )
-        elif input_scale is None:
-            self._fill(stored)
-        else:
+        if input_scale is None:
+            return self._fill(stored, self._kept_input_scale(stored))
+        if not self._inputs.has_input_scale:
             raise ValueError(
                 "this weight was packed without an input_scale, so copy_ cannot give it one; pack it again"
             )
-        return self
+        return self._fill(stored, parse_input_scale(input_scale, stored))
 
-    @torch.inference_mode()
-    def _fill_w4a4(self, stored: Checkpoint, input_scale: torch.Tensor) -> None:
-        write_bytes(self._tiles, stored)
-        self._factors = {"input_scale": input_scale}
-        self._scales[:] = input_scale
-        if stored.global_scale is not None:
-            self._factors["global_scale"] = stored.global_scale.cpu()
-            self._scales[: self._n] *= per_row(stored.global_scale.to(self.device), stored.shape)
-        self._loaded = True
+    def _kept_input_scale(self, stored: Checkpoint) -> torch.Tensor | None:
+        return parse_input_scale(self._input_scale(), stored) if self._inputs.has_input_scale else None
 
     def _input_scale(self) -> torch.Tensor | None:
         return self._factors["input_scale"].to(self.device, copy=True) if "input_scale" in self._factors else None
 
+    def _storage(self) -> Storage:
+        return _LAYOUTS[self._inputs](get_format(self._format), self.shape, self._dtype, self._tiles, self._scales)
+
     @torch.inference_mode()  # lets a weight that was packed in inference mode be reloaded outside it
-    def _fill(self, stored: Checkpoint) -> None:
-        format, shape, n = stored.format, stored.shape, self._n
-        multipliers = torch.ones(shape[:-1], dtype=torch.float32, device=self.device)
-        factors = {}
-        if format.name in ("mxfp4", "mxfp8"):
-            factors["largest"] = self._tiles.new_empty(shape[:-1])
-        for part in parts(shape):
-            codes = stored.weight[part].to(self.device)
-            scales = stored.weight_scale[part].to(self.device) if format.group else None
-            if scales is not None and format.name == "nvfp4":
-                codes, scales = recode.recode_nvfp4(codes, scales)
-            elif scales is not None:
-                scales, exponents = recode.recode_mx(codes, scales, format.bits)
-                factors["largest"][part], multipliers[part] = exponents, e8m0_values(exponents)
-            layout.write_tiles(layout.tiles_of(self._tiles, part), codes, scales, format, self._dtype)
-        if not format.group:
-            factors["weight_scale"] = stored.weight_scale
-        if format.name == "fp8":
-            multipliers.copy_(per_row(stored.weight_scale, shape))
-        if format.name == "fp8_block":
-            self._scales[..., n:] = stored.weight_scale.reshape(*shape[:-2], -1)
+    def _fill(self, stored: Checkpoint, input_scale: torch.Tensor | None) -> "PackedWeight":
+        storage = self._storage()
+        factors = storage.write(stored)
+        if input_scale is not None:
+            factors["input_scale"] = self._scales[-1] = input_scale
+            storage.row_scales.mul_(input_scale)
         if stored.global_scale is not None:
             factors["global_scale"] = stored.global_scale
-            multipliers *= per_row(stored.global_scale.to(self.device), shape)
-        self._scales[..., :n] = multipliers
+            storage.row_scales.mul_(per_row(stored.global_scale.to(self.device), stored.shape))
         self._factors = {name: factor.cpu() for name, factor in factors.items()}
         self._loaded = True
+        return self
 
     def _checkpoint(self) -> Checkpoint:
-        format, (*rows, k) = get_format(self._format), self.shape
         if not self._loaded:
             raise ValueError("this weight has no values: it came from the meta device and nothing was loaded into it")
         factors = {name: factor.to(self.device, copy=True) for name, factor in self._factors.items()}
-        if self._w4a4:
-            return Checkpoint(format, *read_bytes(self._tiles, self._n, k), factors.get("global_scale"))
-        weight = self._tiles.new_empty(*rows, k * format.bits // 8)
-        scale = self._tiles.new_empty(*rows, k // format.group) if format.group else factors["weight_scale"]
-        for part in parts(self.shape):
-            codes, scales = layout.read_tiles(layout.tiles_of(self._tiles, part), format, self._dtype)
-            height = part[-1].stop - part[-1].start
-            weight[part] = codes[..., :height, : weight.shape[-1]]
-            if format.name == "nvfp4":
-                scale[part] = recode.restore_nvfp4(scales[..., :height, : scale.shape[-1]])
-            elif format.group:
-                scale[part] = recode.restore_mx(scales[..., :height, : scale.shape[-1]], factors["largest"][part])
-        return Checkpoint(format, weight, scale, factors.get("global_scale"))
+        return replace(self._storage().read(factors), global_scale=factors.get("global_scale"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         stored = self._checkpoint()
         # Plain pickle cannot read torch's 8-bit floats back, so codes and scales stay bytes.
         fields = stored.weight, stored.weight_scale, stored.global_scale, self._format, self._dtype
-        return _unpickle, (2, *fields, self._input_scale()) if self._w4a4 else (1, *fields)
+        return _unpickle, (2, *fields, self._input_scale()) if self._inputs.has_input_scale else (1, *fields)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
         twin = object.__new__(PackedWeight)
@@ -176,7 +161,7 @@ class PackedWeight:
         return twin
 
     def __repr__(self) -> str:
-        format = f"{self._format} with input_scale" if self._w4a4 else self._format
+        format = f"{self._format} with input_scale" if self._inputs.has_input_scale else self._format
         return f"PackedWeight({spelled(self.shape)}, {format}, for {self._dtype}, on {self.device})"
 
 
@@ -185,7 +170,7 @@ def _unpickle(version: int, *fields: Any) -> PackedWeight:
     if version not in (1, 2):
         raise ValueError(f"this weight was saved in format {version}; this release reads formats 1 and 2")
     weight, weight_scale, global_scale, format, dtype = fields[:5]
-    weight = weight.view(torch.float8_e4m3fn) if get_format(format).bits == 8 else weight
+    weight = weight.view(codec_of(get_format(format)).code_dtypes[0])
     input_scale = fields[5] if version == 2 else None
     return pack_weight(weight, weight_scale, global_scale, format, dtype=dtype, input_scale=input_scale)
 
@@ -210,15 +195,13 @@ def pack_weight(
     if dtype not in DTYPE_NAMES:
         raise TypeError(f"dtype is that of the activations and must be torch.bfloat16 or torch.float16, not {dtype!r}")
     stored = parse(weight, weight_scale, global_scale, format)
-    *experts, n, k = stored.shape
-    if input_scale is None:
-        packed = PackedWeight(n, k, stored.format.name, dtype, stored.weight.device, *experts)
-        packed._fill(stored)
-    else:
-        checked = parse_input_scale(input_scale, stored)
-        packed = PackedWeight(n, k, stored.format.name, dtype, stored.weight.device, w4a4=True)
-        packed._fill_w4a4(stored, checked)
-    return packed
+    inputs = SIXTEEN_BITS if input_scale is None else calibrated_inputs(stored.format.name)
+    checked = None if input_scale is None else parse_input_scale(input_scale, stored)
+    experts, n, k = (0, *stored.shape)[-3:]
+    packed = object.__new__(PackedWeight)
+    return packed._allocate(n, k, stored.format.name, dtype, stored.weight.device, experts, inputs)._fill(
+        stored, checked
+    )
 
 
 def require_packed(w: object, name: str = "w") -> None:

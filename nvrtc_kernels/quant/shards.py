@@ -7,8 +7,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from .checkpoint import Checkpoint, block_grid, parse, per_row, spelled
-from .formats import FP8_BLOCK
+from .checkpoint import parse
+from .formats import get_format
+from .formats.checks import spelled
+from .formats.codec import Checkpoint, codec_of
+from .formats.parts import block_grid, per_row
 from .packed import Scale
 
 Shard = tuple[Tensor, Tensor, Tensor | None]  # weight, weight_scale and global_scale
@@ -45,8 +48,8 @@ def fuse_shards(shards: Sequence[GivenShard], format: str = "nvfp4", *, name: st
         if len({each.global_scale is None for each in parts}) > 1:
             raise ValueError("some shards have a global_scale and others lack it")
         for index, each in enumerate(parts[:-1]):
-            if each.format.name == "fp8_block" and each.shape[-2] % FP8_BLOCK:
-                raise ValueError(f"shard {index} has {each.shape[-2]} rows and so ends inside a scale block of 128")
+            if (rows := each.shape[-2]) % (block := _block(each, "N")):
+                raise ValueError(f"shard {index} has {rows} rows and so ends inside a scale block of {block}")
         return _join([_spread(each) for each in parts], len(parts[0].shape) - 2).tensors()
 
 
@@ -92,7 +95,7 @@ def cut_shard(
 def _parse(shard: GivenShard, format: str) -> Checkpoint:
     if not isinstance(shard, list | tuple) or len(shard) not in (2, 3):
         raise TypeError(f"expected (weight, weight_scale, global_scale), not {type(shard).__name__}")
-    if len(shard) == 2 and format == "nvfp4":
+    if len(shard) == 2 and codec_of(get_format(format)).has_global_scale:
         raise ValueError("its global_scale is missing; give None if it has none")
     return parse(shard[0], shard[1], shard[2] if shard[2:] else None, format)
 
@@ -100,18 +103,16 @@ def _parse(shard: GivenShard, format: str) -> Checkpoint:
 def _spread(stored: Checkpoint) -> Checkpoint:
     """With scales whose dimensions are the weight's leading ones."""
     shape, scale, factor = stored.shape, stored.weight_scale, stored.global_scale
-    if stored.format.name == "fp8":
+    if stored.format.has_row_scales:
         scale = per_row(scale, shape)
-    elif stored.format.name == "fp8_block":
+    elif stored.format.has_block_scales:
         scale = scale.reshape(*shape[:-2], *block_grid(*shape[-2:]))
     return Checkpoint(stored.format, stored.weight, scale, None if factor is None else per_row(factor, shape))
 
 
 def _block(stored: Checkpoint, axis: str) -> int:
     """How many weights along this axis share an entry of weight_scale."""
-    if stored.format.name == "fp8_block" and axis != "E":
-        return FP8_BLOCK
-    return stored.format.group if stored.format.group and axis == "K" else 1
+    return 1 if axis == "E" else stored.format.block[axis == "K"] or 1
 
 
 def _check_cut(stored: Checkpoint, axis: str, step: int, places: list[int]) -> None:

@@ -3,6 +3,7 @@ import torch
 
 import nvrtc_kernels as nk
 from tests.support.oracle import FORMATS, Weight, random_weight
+from tests.support.paths import GOLDEN
 from tests.support.processes import finish, start
 
 
@@ -155,10 +156,10 @@ dist.destroy_process_group()
 """
 
 
-def test_two_ranks_give_the_result_of_one(device, dtype, tmp_path, request):
+def test_two_ranks_give_the_result_of_one(device, dtype, tmp_path):
     env = {"DEVICE": device, "DTYPE": str(dtype).removeprefix("torch."), "GLOO_SOCKET_IFNAME": "lo"}
     env |= {"STORE": (tmp_path / "store").as_uri()}
-    env |= {"CHECKPOINT": str(request.path.parent / "golden" / "tiny_llama_mixed" / "model.safetensors")}
+    env |= {"CHECKPOINT": str(GOLDEN / "tiny_llama_mixed" / "model.safetensors")}
     ranks = [start(RANK, RANK=str(rank), **env) for rank in range(2)]
     try:
         lines = [line.split() for rank in ranks for line in finish(rank)[0].splitlines()]

@@ -125,11 +125,11 @@ class Case:
         sinks = self.extra.get("sinks", torch.full((heads,), -torch.inf, device=self.device))
         sinks = sinks.to(dtype).view(-1, 1, 1).expand(-1, q.shape[1], 1)
         scores = torch.cat([scores.masked_fill(self.hidden(b), -torch.inf), sinks], -1)
-        weights = scores.softmax(-1).nan_to_num(0)[..., :-1]
+        probs = scores.softmax(-1).nan_to_num(0)[..., :-1]
         return (
-            product(weights, v).transpose(0, 1),
+            product(probs, v).transpose(0, 1),
             scores.logsumexp(-1),
-            product(weights**2, v**2).sqrt().transpose(0, 1),
+            product(probs**2, v**2).sqrt().transpose(0, 1),
         )
 
     def expected(self, dtype=torch.float64):
@@ -143,10 +143,10 @@ class Case:
         rounded, plain = exact.to(self.dtype), self.expected(self.dtype)[0]
         slack = 2 * (rounded + 0.3 - 0.3 - rounded).abs().max()
         assert (out - rounded).abs().max() <= (2 + capped) * (plain - rounded).abs().max() + slack, "upstream rule"
-        # That one is blind to small outputs. Each weight and the output are rounded once; tanh has 11 good bits.
-        unit = torch.finfo(self.dtype).eps / 2
+        # That one is blind to small outputs. Each probability and the output are rounded once; tanh has 11 good bits.
+        roundoff = torch.finfo(self.dtype).eps / 2
         tanh_error = capped * 2**-11 * min(self.options.get("softcap") or 0, 4 * self.spread)
-        bound = unit * exact.abs() + 3 * (unit + tanh_error) * size + 3e-6 * self.spread
+        bound = roundoff * exact.abs() + 3 * (roundoff + tanh_error) * size + 3e-6 * self.spread
         assert ((out - exact).abs() <= bound).all(), f"largest error: {((out - exact).abs() / bound).max()} bounds"
         if lse is not None:
             torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=2e-4 + tanh_error)

@@ -161,7 +161,7 @@ def test_explain_follows_the_opt_in(monkeypatch):
     assert plan.kernel == "attention_tcgen05" and "never ran" in plan.tested
 
 
-LOST_COMMIT = {"tcgen05_commit(&block.groups[group].values_done);": ""}
+LOST_COMMIT = {"tcgen05_commit(&cta.handovers[q_tile].values_done);": ""}
 
 
 @pytest.mark.gpu

@@ -15,8 +15,8 @@ from ...ops.linear.op import linear
 from ...ops.moe.op import moe
 from ...ops.moe.problem import MoeProblem
 from ...ops.preload import preload
-from ...quant.checkpoint import block_grid
 from ...quant.formats import FP8_BLOCK, dtype_name
+from ...quant.formats.parts import block_grid
 from ...quant.packed import PackedWeight, pack_weight
 from ...quant.shards import naming
 from .policy import Algorithm

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.moe.op import moe
-from ...quant.checkpoint import block_grid
 from ...quant.formats import FORMATS
+from ...quant.formats.parts import block_grid
 from ...quant.packed import DTYPE_NAMES, PackedWeight
 from ...quant.shards import Shard
 

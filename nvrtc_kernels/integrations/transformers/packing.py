@@ -20,7 +20,7 @@ from .targets import Target
 def packed_bytes(target: Target) -> int:
     if _why_dense(target):
         return sum(getattr(target.module, name).nbytes for name in target.names)
-    return sum(each.n * each.k * FORMATS[each.format].tile_bytes // 1024 for each in target.layers.values())
+    return sum(each.n * each.k * FORMATS[each.format].stage_bytes // 1024 for each in target.layers.values())
 
 
 def load_target(

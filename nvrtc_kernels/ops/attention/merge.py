@@ -73,8 +73,8 @@ def launch_merge(o_a: Tensor, lse_a: Tensor, o_b: Tensor, lse_b: Tensor, out: Te
     lse = lse_a.new_empty(tokens, heads)
     if pieces := out.numel() // 8:
         views = [x for view in (o_a, o_b, out, lse_a, lse_b) for x in (view.data_ptr(), *view.stride()[:2])]
-        blocks = ceil_div(pieces, kernel.program.threads)
-        kernel.launch(blocks, current_stream(device), (*views, lse.data_ptr(), tokens * heads, heads))
+        ctas = ceil_div(pieces, kernel.program.threads)
+        kernel.launch(ctas, current_stream(device), (*views, lse.data_ptr(), tokens * heads, heads))
     return out, lse
 
 

@@ -9,7 +9,8 @@ from ...jit.gate import Gate
 from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import ceil_div
-from ..hardware import is_hopper, require_arithmetic
+from ..hardware import require_arithmetic
+from .operands import MERGE_OPERANDS
 from .problem import AttentionProblem, MergeProblem
 from .tilings import Mma, Tcgen05, Tiling, Wgmma
 
@@ -32,9 +33,9 @@ class Plan:
 @lru_cache(maxsize=1024)
 def plan(problem: AttentionProblem, target: Target) -> Plan:
     require_arithmetic(problem.dtype, target)
-    if is_hopper(target) and not problem.absorbed and problem.value_dim <= 256:
+    if target.has.wgmma and not problem.absorbed and problem.value_dim <= 256:
         prefill: Mma | Wgmma = _wgmma(problem, target, 128)
-        # Longer blocks spend less between MMAs, but waste more at a mask's edge, and fit no page.
+        # Longer blocks of keys spend less time between MMAs, but waste more at a mask's edge, and fit no page.
         unmasked: Tiling = _wgmma(problem, target, 128 if problem.page_size or problem.fp8_kv else 176)
     else:
         prefill = unmasked = _mma_prefill(problem, target)
@@ -61,10 +62,10 @@ def choose_tiling(
     prefill = kernels.prefill if masked else kernels.unmasked_prefill
     if may_split:
         for tiling in kernels.decode:
-            if longest * problem.group <= tiling.rows:
+            if longest * problem.heads_per_kv <= tiling.rows:
                 return tiling
-        tiles = problem.kv_heads * max(batch, ceil_div(queries * problem.group, prefill.rows))
-        few_tiles = tiles < 2 * target.sms * prefill.resident
+        tiles = problem.kv_heads * max(batch, ceil_div(queries * problem.heads_per_kv, prefill.rows))
+        few_tiles = tiles < 2 * target.sms * prefill.ctas_per_sm
         if few_tiles and keys >= max(8 * longest, 1024):
             return kernels.split_prefill
     return kernels.gated_prefill if kernels.gated_prefill and is_admitted() else prefill
@@ -80,37 +81,38 @@ def _first_fit(options: list[Mma], problem: AttentionProblem, target: Target) ->
 
 
 def _slices(problem: AttentionProblem, most_columns: int) -> int:
-    """Among how many warps the head dims are cut, so that each one's sums fit its registers."""
+    """Among how many warps the head dims are cut, so that each one's accumulators fit its registers."""
     return 4 if problem.absorbed or problem.value_dim > 256 else 2 if problem.value_dim > most_columns else 1
 
 
 def _decode(problem: AttentionProblem, target: Target, rows: int) -> Mma:
     slices = _slices(problem, 128)
-    if target.capability < 80:  # a warp's share of a stage passes through its registers
+    if not target.has.cp_async:  # a warp's share of a stage passes through its registers
         slices = max(slices, 4 if problem.key_bytes > 640 else 2 if problem.key_bytes > 320 else 1)
     key_warps = max(1, 4 // slices // (rows // 16))
-    # Memory is fastest with about 64 KB in flight on an SM. Two blocks hide each other's starts and ends, but a
-    # second block's pieces cost more than that with the widest heads.
+    # Memory is fastest with about 64 KB in flight on an SM. Two CTAs hide each other's starts and ends, but with
+    # the widest heads a second CTA's partial results cost more than that gains.
     options = [
-        Mma(rows // 16, 1, key_warps // fewer, slices, keys // fewer, 2, resident, hold_q, split=True)
+        Mma(rows // 16, 1, key_warps // fewer, slices, keys // fewer, 2, ctas_per_sm, hold_q, split=True)
         for hold_q in (True, False)
         for fewer in (1, 2, 4)[: key_warps.bit_length()]
-        for resident in ((1,) if slices == 4 else (2, 1))
+        for ctas_per_sm in ((1,) if slices == 4 else (2, 1))
         for keys in (64 * key_warps, 32 * key_warps, 16 * key_warps)
-        if keys == 16 * key_warps or keys * problem.key_bytes * resident <= 80_000
+        if keys == 16 * key_warps or keys * problem.key_bytes * ctas_per_sm <= 80_000
     ]
     return _first_fit(options, problem, target)
 
 
 def _mma_prefill(problem: AttentionProblem, target: Target) -> Mma:
-    slices = _slices(problem, 256 if target.capability >= 80 else 128)
+    # Without cp.async, the copies in flight take registers that the accumulators would otherwise have.
+    slices = _slices(problem, 256 if target.has.cp_async else 128)
     # Two tiles of rows per warp halve the reads of shared memory, which limit the MMAs.
     shapes = [(4, 2, 2), (8, 1, 1), (4, 1, 1)]
     if slices > 1:
         shapes = [(8 // slices, 2, 1), (8 // slices, 1, 1), (1, 1, 1)]
     options = [
-        Mma(row_warps, row_tiles, 1, slices, keys, 2, resident, hold_q, guess=problem.value_dim <= 64)
-        for row_warps, row_tiles, resident in shapes
+        Mma(row_warps, row_tiles, 1, slices, keys, 2, ctas_per_sm, hold_q, guess=problem.value_dim <= 64)
+        for row_warps, row_tiles, ctas_per_sm in shapes
         for keys in ((64, 48, 32) if row_tiles > 1 else (64, 48, 32, 16))
         for hold_q in (True, False)
     ]
@@ -118,8 +120,8 @@ def _mma_prefill(problem: AttentionProblem, target: Target) -> Mma:
 
 
 def _wgmma(problem: AttentionProblem, target: Target, most_keys: int) -> Wgmma:
-    groups = 3 if problem.value_dim <= 64 and problem.head_dim <= 64 else 2
-    options = (Wgmma(groups, keys) for keys in (most_keys, 128, 112, 96, 80, 64))
+    warpgroups = 3 if problem.value_dim <= 64 and problem.head_dim <= 64 else 2
+    options = (Wgmma(warpgroups, keys) for keys in (most_keys, 128, 112, 96, 80, 64))
     return next(tiling for tiling in options if tiling.fits(problem, target))
 
 
@@ -148,6 +150,6 @@ def programs(problem: AttentionProblem, target: Target) -> list[Program]:
 
 def merge_programs(problem: MergeProblem, target: Target) -> list[Program]:
     require_arithmetic(problem.dtype, target)
-    params = {"value_dim": problem.value_dim, "dtype": problem.dtype, "threads": _MERGE_THREADS}
-    label, arguments = f"{problem.dtype}-d{problem.value_dim}", ("Pqq" * 5 + "Pqi4x",)
+    params = {"value_dim": problem.value_dim, "dtype": problem.dtype}
+    label, arguments = f"{problem.dtype}-d{problem.value_dim}", (MERGE_OPERANDS,)
     return [Program("merge_state", label, "attention/merge.cu.j2", params, target, arguments, _MERGE_THREADS)]

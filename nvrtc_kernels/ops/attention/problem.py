@@ -46,8 +46,8 @@ class AttentionProblem:
         check_dtype(self.dtype)
 
     @property
-    def group(self) -> int:
-        """Query heads per KV head."""
+    def heads_per_kv(self) -> int:
+        """Query heads per KV head: the ratio of grouped-query attention."""
         return self.heads // self.kv_heads
 
     @property

@@ -11,7 +11,7 @@ _MOST_SCORES = 2**22  # held at once
 
 @torch.no_grad()
 def attention_reference(inputs: Inputs, options: Options, sizes: Sizes, out: Tensor, lse: Tensor) -> None:
-    """Sums in float64, so that a row's result all but never depends on the rest of the call."""
+    """Accumulates in float64, so that a row's result all but never depends on the rest of the call."""
     q, qv, kv_heads = inputs.q, inputs.qv, inputs.k.shape[-2]
     for b in range(sizes.batch):
         rows = _tokens(b, inputs.cu_seqlens_q, inputs.seqused_q, sizes.most_queries)
@@ -34,8 +34,8 @@ def attention_reference(inputs: Inputs, options: Options, sizes: Sizes, out: Ten
             total = scores.logsumexp(-1)
             if inputs.sinks is not None:
                 total = torch.logaddexp(total, inputs.sinks.double().view(kv_heads, -1, 1))
-            weights = (scores - total.clamp(min=-1e300)[..., None]).exp()
-            out[sequence][here] = torch.einsum("hgqk,khd->qhgd", weights * v_descale, v).flatten(1, 2)
+            probs = (scores - total.clamp(min=-1e300)[..., None]).exp()
+            out[sequence][here] = torch.einsum("hgqk,khd->qhgd", probs * v_descale, v).flatten(1, 2)
             lse[sequence][:, here] = total.flatten(0, 1)
 
 

@@ -1,6 +1,5 @@
 """Launches attention on CUDA tensors. Checks and planning happen once for each kind of call."""
 
-import struct
 from functools import cache, partial
 
 import torch
@@ -19,9 +18,10 @@ from ..arguments import has_aligned_rows, has_aligned_strides, span_bytes
 from .call import Inputs, Options, result_dtype, result_shapes
 from .checks import FP8, Sizes, describe, is_uniform
 from .merge import merge_kernel
+from .operands import OPERANDS
 from .plan import GATE, choose_tiling, plan
 from .problem import MAX_LENGTH, AttentionProblem
-from .tilings import SETTINGS, Tiling, Variant
+from .tilings import Tiling, Variant
 
 _REMEMBERED_CALLS = 4096
 _UNBOUNDED = 2 * MAX_LENGTH
@@ -93,7 +93,7 @@ class Call:
         variant, self.kernel, self.combine = _load(problem, tiling, self.device)
         section_keys = self._size_grid(problem, variant, inputs, sizes, max(1, target.sms - options.sm_margin))
         self.settings = _settings(inputs, options, sizes, out, self.out_shape, section_keys)
-        self.maps = [_map_shape(cache, variant.box_keys) for cache in inputs[1:3]] if variant.box_keys else []
+        self.maps = [_map_shape(cache, variant.tma_keys) for cache in inputs[1:3]] if variant.tma_keys else []
 
     def _size_grid(self, problem: AttentionProblem, variant: Variant, inputs: Inputs, sizes: Sizes, sms: int) -> int:
         """Sets the grid and its scratch memory. Returns the keys in a section of heads."""
@@ -104,17 +104,18 @@ class Call:
             key_blocks = ceil_div(sizes.most_keys, variant.keys)
             if key_blocks <= 4:  # a second kernel would cost more than splitting gains
                 self.combine, key_blocks = None, 1
-            workers = min(max(1, sms * variant.resident // variant.lanes), tiles // variant.lanes * key_blocks)
-            self.blocks = workers * variant.lanes
-            self.scratch_bytes = variant.scratch_bytes(problem, self.blocks) if self.combine else 0
+            most_workers = max(1, sms * variant.ctas_per_sm // variant.ctas_per_worker)
+            workers = min(most_workers, tiles // variant.ctas_per_worker * key_blocks)
+            self.ctas = workers * variant.ctas_per_worker
+            self.scratch_bytes = variant.scratch_bytes(problem, self.ctas) if self.combine else 0
         elif not variant.persistent:
-            self.blocks = tiles
+            self.ctas = tiles
         else:
-            self.blocks = min(tiles, sms * variant.resident)
+            self.ctas = min(tiles, sms * variant.ctas_per_sm)
             # Tiles that are sorted by cost can be dealt out in advance. Others are taken from a counter.
             all_keys = sizes.batch * problem.kv_heads * sizes.most_keys
             is_ragged = sizes.batch > 1 and any(tensor is not None for tensor in inputs[4:8])
-            self.needs_counter = tiles > self.blocks and (is_ragged or all_keys > 2 * section_keys)
+            self.needs_counter = tiles > self.ctas and (is_ragged or all_keys > 2 * section_keys)
             if not self.needs_counter:
                 return _UNBOUNDED
         return section_keys
@@ -152,9 +153,9 @@ class Call:
         # An empty cache has no address. Nothing is read through its map.
         maps = [tensor_map(self.device, addresses[i] or addresses[0], *shape) for i, shape in enumerate(self.maps, 1)]
         stream = current_stream(self.device)
-        self.kernel.launch(self.blocks, stream, (*maps, *arguments))
+        self.kernel.launch(self.ctas, stream, (*maps, *arguments))
         if self.combine:
-            self.combine.launch(2 * self.blocks, stream, arguments)
+            self.combine.launch(2 * self.ctas, stream, arguments)
         return out, lse
 
     def _can_write(self, start: int, addresses: list[int]) -> bool:
@@ -180,8 +181,8 @@ def _choose(problem: AttentionProblem, target: Target, inputs: Inputs, options: 
     if inputs.cu_seqlens_q is not None:
         longest = max(min(options.max_seqlen_q or 0, longest), ceil_div(sizes.queries, sizes.batch))
     keys = sizes.most_keys // (sizes.batch if inputs.k.dim() == 3 else 1)
-    # A schedule that splits counts its steps in 32 bits.
-    steps = problem.kv_heads * _most_tiles(problem.group, 16, inputs, sizes) * (sizes.most_keys // 16 + 4)
+    # The split-KV tile scheduler counts its steps in 32 bits.
+    steps = problem.kv_heads * _most_tiles(problem.heads_per_kv, 16, inputs, sizes) * (sizes.most_keys // 16 + 4)
     may_split = options.num_splits != 1 and steps < 2**31
     masked = options.left >= 0 or options.right >= 0 or options.attention_chunk > 0
     is_admitted = partial(_is_admitted, inputs.q.get_device())
@@ -216,7 +217,7 @@ def _usable_copies(inputs: Inputs, dtype: torch.dtype) -> Inputs:
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
-    """A dimension of one element can have any stride, but the copy engine wants an aligned one."""
+    """A dimension of one element can have any stride, but TMA wants an aligned one."""
     return tuple(
         s if size > 1 and tensor.numel() else 16 for size, s in zip(tensor.shape, tensor.stride(), strict=True)
     )
@@ -230,6 +231,7 @@ def _byte_strides(strides: tuple[int, ...], element_bytes: int) -> list[int]:
 def _settings(
     inputs: Inputs, options: Options, sizes: Sizes, out: Tensor | None, out_shape: tuple[int, ...], section_keys: int
 ) -> bytes:
+    """The `shared` fields of OPERANDS."""
     tokens, heads, width = out_shape[-3:]
     dense = (tokens * heads * width, heads * width, width, 1)[-len(out_shape) :]
     strides: list[int] = []
@@ -243,9 +245,9 @@ def _settings(
     window = [_UNBOUNDED if side < 0 else min(side, _UNBOUNDED) for side in (options.left, options.right)]
     float_sinks = inputs.sinks is not None and inputs.sinks.dtype == torch.float32
     numbers = sizes.batch, sizes.most_queries, sizes.most_keys, *window, min(options.attention_chunk, _UNBOUNDED)
-    return struct.pack(SETTINGS, *strides, *numbers, section_keys, float_sinks, sizes.scale, options.softcap)
+    return OPERANDS.packer.pack(*strides, *numbers, section_keys, float_sinks, sizes.scale, options.softcap)
 
 
-def _map_shape(cache: Tensor, box_keys: int) -> tuple[Extents, Extents, Extents]:
+def _map_shape(cache: Tensor, tma_keys: int) -> tuple[Extents, Extents, Extents]:
     """KeyLoader in templates/attention/producer.cu.j2 says how the kernel uses these dimensions."""
-    return (cache.shape[-1], box_keys, 2**30, 2**30), (_strides(cache)[-3], 8, 2**33), (64, box_keys, 1, 1)
+    return (cache.shape[-1], tma_keys, 2**30, 2**30), (_strides(cache)[-3], 8, 2**33), (64, tma_keys, 1, 1)

@@ -5,16 +5,15 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 from ...jit.program import Program
+from ...jit.structs import TENSOR_MAP
 from ...jit.target import Target
 from ...quant.formats import ceil_div
-from ..hardware import is_hopper, register_budget, shared_budget
+from ..hardware import register_budget, shared_budget
+from .operands import OPERANDS
 from .problem import AttentionProblem
 
-# templates/attention/operands.cu.j2: the addresses, then a part that is packed once per kind of call.
-SETTINGS = "25q8i2f"
-_OPERANDS = "16P240s"
-_WORK_BYTES = 48
-_MOST_LANES = 8
+_WORK_TILE_BYTES = 48  # WorkTile in templates/attention/operands.cu.j2
+_MOST_CTAS_PER_WORKER = 8
 
 
 def _round_up(size: int, step: int) -> int:
@@ -26,18 +25,18 @@ class Variant:
     """One kernel of a layer, with what its launch needs."""
 
     program: Program
-    combine: Program | None  # joins the pieces of a kernel that splits the keys
+    combine: Program | None  # joins the partial results of a kernel that splits the keys
     rows: int  # of a tile: query tokens times the heads packed with them
-    packs: int  # groups of heads that share a tile
-    keys: int  # of a block
-    resident: int
-    lanes: int = 1  # of a kernel that splits: neighbouring blocks that take the same keys of different packs
+    packs: int  # a pack is the query heads that share a tile
+    keys: int  # in a block of keys
+    ctas_per_sm: int
+    ctas_per_worker: int = 1  # with split-KV: neighbouring CTAs that take the same keys of different packs
     persistent: bool = True
-    box_keys: int = 0  # in a box of the tensor maps that the kernel takes
+    tma_keys: int = 0  # in a TMA tile; 0 if the kernel takes no tensor maps
 
-    def scratch_bytes(self, problem: AttentionProblem, blocks: int) -> int:
-        """Each block leaves at most two pieces."""
-        return 2 * blocks * (_WORK_BYTES + self.rows * (8 + 4 * problem.value_dim))
+    def scratch_bytes(self, problem: AttentionProblem, ctas: int) -> int:
+        """Each CTA leaves the partial results of at most two splits."""
+        return 2 * ctas * (_WORK_TILE_BYTES + self.rows * (8 + 4 * problem.value_dim))
 
 
 @dataclass(frozen=True)
@@ -50,11 +49,11 @@ class Mma:
     slices: int
     keys: int
     stages: int
-    resident: int
+    ctas_per_sm: int
     hold_q: bool  # in registers, rather than in shared memory
     split: bool = False
-    soft_exp: int = 0  # one tile of keys in this many takes exp2 from a polynomial
-    guess: bool = False  # weigh a block before knowing its maxima, which holds more registers
+    soft_exp: int = 0  # one fragment of scores in this many takes exp2 from a polynomial
+    guess: bool = False  # compute a block's probabilities before knowing its maxima, which holds more registers
 
     @property
     def rows(self) -> int:
@@ -86,44 +85,38 @@ class Mma:
         """An estimate."""
         _, v, q = self._widths(problem)
         registers = 44 + self.row_tiles * (8 + v // 2 + self.keys // self.key_warps // 2 + self.hold_q * q // 4)
-        if target.capability < 80:
+        if not target.has.cp_async:
             registers += 24 + 7 * ceil_div(self._stage_bytes(problem), 512 * self.warps)
-        return registers <= register_budget(self.resident * self.warps)
+        return registers <= register_budget(self.ctas_per_sm * self.warps)
 
     def has_room(self, problem: AttentionProblem, target: Target) -> bool:
-        return self.shared_bytes(problem) <= shared_budget(target, self.resident)
+        return self.shared_bytes(problem) <= shared_budget(target, self.ctas_per_sm)
 
     def variant(self, problem: AttentionProblem, target: Target) -> Variant:
         k, v, _ = self._widths(problem)
         shared = self.shared_bytes(problem)
-        if is_hopper(target):
-            # An overlapped launch fills whichever SMs free up first, so leave no room for an extra block.
-            shared = max(shared, shared_budget(target, self.resident + 1) + 256)
-        return _variant(
-            "mma",
-            self,
-            problem,
-            target,
-            {"k_width": k, "v_width": v, "read_once": self.split and self.rows <= 32 and problem.group <= self.rows},
-            32 * self.warps,
-            shared,
-        )
+        if target.has.pdl:
+            # With PDL, CTAs go to whichever SMs free up first, so leave no room on an SM for an extra one.
+            shared = max(shared, shared_budget(target, self.ctas_per_sm + 1) + 256)
+        read_once = self.split and self.rows <= 32 and problem.heads_per_kv <= self.rows
+        params = {"k_width": k, "v_width": v, "read_once": read_once}
+        return _variant("mma", self, problem, target, params, 32 * self.warps, shared)
 
 
 @dataclass(frozen=True)
 class Wgmma:
     """templates/attention/wgmma.cu.j2"""
 
-    groups: int  # consumer warpgroups, of 64 rows each
+    warpgroups: int  # of consumers; each has a q tile of 64 rows
     keys: int
     stages: int = 2
     split: bool = False
     soft_exp: int = 0
-    resident: ClassVar[int] = 1
+    ctas_per_sm: ClassVar[int] = 1
 
     @property
     def rows(self) -> int:
-        return 64 * self.groups
+        return 64 * self.warpgroups
 
     def _needed_registers(self, problem: AttentionProblem) -> int:
         """Of a consumer thread: an estimate."""
@@ -131,22 +124,23 @@ class Wgmma:
 
     def _registers(self, problem: AttentionProblem) -> tuple[int, int]:
         """Of a producer thread and of a consumer thread."""
-        if self.groups == 3:
+        if self.warpgroups == 3:
             return 32, 160
-        return (40, 232) if self._needed_registers(problem) > 208 and _box_keys(problem, self.keys) else (56, 224)
+        return (40, 232) if self._needed_registers(problem) > 208 and _tma_keys(problem, self.keys) else (56, 224)
 
     def fits(self, problem: AttentionProblem, target: Target) -> bool:
         if self._needed_registers(problem) > self._registers(problem)[1]:
             return False
-        return _supply_bytes(self, problem) <= target.shared_bytes
+        return _producer_bytes(self, problem) <= target.shared_bytes
 
     def variant(self, problem: AttentionProblem, target: Target) -> Variant:
         producer, consumer = self._registers(problem)
         params = {"producer_registers": producer, "consumer_registers": consumer}
-        params["box_keys"] = _box_keys(problem, self.keys)
+        params["tma_keys"] = _tma_keys(problem, self.keys)
         params["early"] = min(self.keys // 32, 2 if problem.ver == 4 else 4)
         params["v_width"] = _round_up(problem.value_dim, 32)
-        return _variant("wgmma", self, problem, target, params, 128 * (self.groups + 1), _supply_bytes(self, problem))
+        threads = 128 * (self.warpgroups + 1)
+        return _variant("wgmma", self, problem, target, params, threads, _producer_bytes(self, problem))
 
 
 @dataclass(frozen=True)
@@ -157,33 +151,33 @@ class Tcgen05:
     soft_exp: int = 0
     stages: int = 2
     split: ClassVar[bool] = False
-    resident: ClassVar[int] = 1
+    ctas_per_sm: ClassVar[int] = 1
     rows: ClassVar[int] = 256
 
     def shared_bytes(self, problem: AttentionProblem) -> int:
-        return _supply_bytes(self, problem) + 128 + 8 * self.rows
+        return _producer_bytes(self, problem) + 128 + 8 * self.rows
 
     def fits(self, problem: AttentionProblem, target: Target) -> bool:
-        return _box_keys(problem, self.keys) > 0 and self.shared_bytes(problem) <= target.shared_bytes
+        return _tma_keys(problem, self.keys) > 0 and self.shared_bytes(problem) <= target.shared_bytes
 
     def variant(self, problem: AttentionProblem, target: Target) -> Variant:
         # The four warpgroups start with 128 registers per thread, and must not end with more in all.
         params = {"softmax_registers": 192, "correction_registers": 72, "producer_registers": 56}
-        params |= {"box_keys": _box_keys(problem, self.keys), "groups": 2, "split": self.split}
+        params |= {"tma_keys": _tma_keys(problem, self.keys), "q_tiles": 2, "split": self.split}
         return _variant("tcgen05", self, problem, target, params, 512, self.shared_bytes(problem))
 
 
 Tiling = Mma | Wgmma | Tcgen05
 
 
-def _box_keys(problem: AttentionProblem, block_keys: int) -> int:
-    """0 if the producer's threads must gather the keys, since boxes would be too small or need converting."""
+def _tma_keys(problem: AttentionProblem, block_keys: int) -> int:
+    """The keys in a TMA tile, or 0 if threads must gather them: the tiles would be too small, or the cache is FP8."""
     keys = math.gcd(problem.page_size, block_keys)
     return keys if keys >= 8 and not problem.fp8_kv else 0
 
 
-def _supply_bytes(tiling: Wgmma | Tcgen05, problem: AttentionProblem) -> int:
-    """Shared in templates/attention/producer.cu.j2."""
+def _producer_bytes(tiling: Wgmma | Tcgen05, problem: AttentionProblem) -> int:
+    """The size of Shared in templates/attention/producer.cu.j2."""
     k, v = (128 * ceil_div(width, 64) for width in (problem.head_dim, problem.value_dim))
     return tiling.rows * k + tiling.stages * tiling.keys * (k + v) + 512
 
@@ -197,26 +191,28 @@ def _variant(
     threads: int,
     shared_bytes: int,
 ) -> Variant:
-    pack = tiling.rows if tiling.split and problem.group % tiling.rows == 0 else problem.group
-    packs, hopper = problem.heads // pack, is_hopper(target)
-    lanes = max(n for n in range(1, _MOST_LANES + 1) if packs % n == 0) if tiling.split else 1
-    shape = {"rows": tiling.rows, "pack": pack, "lanes": lanes, "overlap": hopper}
-    params = asdict(problem) | asdict(tiling) | shape | extra | {"shared_bytes": shared_bytes}
+    pack = tiling.rows if tiling.split and problem.heads_per_kv % tiling.rows == 0 else problem.heads_per_kv
+    packs = problem.heads // pack
+    ctas_per_worker = max(n for n in range(1, _MOST_CTAS_PER_WORKER + 1) if packs % n == 0) if tiling.split else 1
+    shape = {"rows": tiling.rows, "pack": pack, "ctas_per_worker": ctas_per_worker}
+    params = asdict(problem) | asdict(tiling) | shape | extra
     label = (
         f"{problem.dtype}-h{problem.heads}x{problem.kv_heads}-d{problem.head_dim}x{problem.value_dim}-m{tiling.rows}"
     )
-    box_keys = extra.get("box_keys", 0)
+    tma_keys = extra.get("tma_keys", 0)
 
     def program(name: str, maps: int, threads: int, shared_bytes: int) -> Program:
-        arguments, template = ("128s",) * maps + (_OPERANDS,), f"attention/{name}.cu.j2"
-        values = params | {"threads": threads}
-        return Program(f"attention_{name}", label, template, values, target, arguments, threads, shared_bytes, hopper)
+        arguments, template = (TENSOR_MAP,) * maps + (OPERANDS,), f"attention/{name}.cu.j2"
+        pdl = target.has.pdl
+        return Program(f"attention_{name}", label, template, params, target, arguments, threads, shared_bytes, pdl)
 
-    main = program(kernel, 2 * bool(box_keys), threads, shared_bytes)
-    # Few threads let the second kernel wait on the SMs beside the first.
+    main = program(kernel, 2 * bool(tma_keys), threads, shared_bytes)
+    # The combine kernel has few threads, so that with PDL it fits on the SMs beside the first kernel while it waits.
     combiners = min(
         max(_round_up((min(2 * pack, 16) if tiling.rows == 16 else tiling.rows) * problem.value_dim // 16, 32), 64), 512
     )
     combine = program("combine", 0, combiners, 0) if tiling.split else None
     persistent = tiling.split or kernel != "mma"
-    return Variant(main, combine, tiling.rows, packs, tiling.keys, tiling.resident, lanes, persistent, box_keys)
+    return Variant(
+        main, combine, tiling.rows, packs, tiling.keys, tiling.ctas_per_sm, ctas_per_worker, persistent, tma_keys
+    )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...quant.formats import TILE_K, TILE_N, ceil_div, check_dtype, check_flag, check_shape, get_format
+from ...quant.formats import TILE_K, TILE_N, Format, ceil_div, check_dtype, check_flag, check_shape, get_format
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,14 @@ class LinearProblem:
         return ceil_div(self.n, TILE_N)
 
     @property
-    def chunks(self) -> int:
+    def k_blocks(self) -> int:
         """Weight tiles along K."""
         return ceil_div(self.k, TILE_K)
 
     @property
-    def tile_bytes(self) -> int:
-        return get_format(self.format).tile_bytes
+    def spec(self) -> Format:
+        return get_format(self.format)
+
+    def template_params(self) -> dict[str, object]:
+        """What templates/gemm/weights.cu.j2 needs."""
+        return {"n": self.n, "k": self.k, "format": self.spec, "dtype": self.dtype}

@@ -4,7 +4,8 @@ from ...errors import UnsupportedError
 from ...jit import driver
 from ...jit.gate import TESTED
 from ...jit.target import Target, gpu_target
-from ...quant.formats import check_input_format, dtype_name
+from ...quant.formats import dtype_name
+from ...quant.inputs import calibrated_inputs
 from ..explanation import Explanation
 from ..gemm.plan import bucket_of
 from ..gemm.problem import LinearProblem
@@ -36,11 +37,11 @@ def explain_linear(
         tiling = choose_tiling(problem, target, bucket_of(rows))
     except (UnsupportedError, ValueError) as error:
         return Explanation(False, str(error))
-    return Explanation(True, "", tiling.variant(problem, target).program.name, repr(tiling), target.tested)
+    return Explanation(True, "", tiling.program(problem, target).name, repr(tiling), target.tested)
 
 
 def _explain_w4a4(layer: LinearProblem, target: Target, rows: int, native: bool) -> Explanation:
-    check_input_format(layer.format)
+    calibrated_inputs(layer.format)
     problem = MmFp4Problem(layer.n, layer.k, layer.dtype, layer.batch_invariant)
     tiling = fp4_plan.choose_tiling(problem, target, rows, native)
     tested = TESTED if native else target.tested

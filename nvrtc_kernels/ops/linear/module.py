@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...quant.packed import DTYPE_NAMES, PackedWeight, pack_weight, require_matrix
+from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix
 from .op import linear
 
 _STATE_NAMES = ("weight", "weight_scale", "weight_scale_2", "input_scale")
@@ -38,18 +38,13 @@ class QuantLinear(nn.Module):
         wanted = fn(torch.empty(0, dtype=w.dtype, device=w.device))
         dtype = wanted.dtype if wanted.dtype in DTYPE_NAMES else w.dtype
         if "meta" in (w.device.type, wanted.device.type):
-            self.weight = self._unloaded(dtype, wanted.device)
+            self.weight = w._unloaded(dtype, wanted.device)
         elif dtype != w.dtype:
-            tensors = w.to(wanted.device)._checkpoint().tensors()
-            self.weight = pack_weight(*tensors, w.format, dtype=dtype, input_scale=w._input_scale())
+            self.weight = w._repacked(dtype, wanted.device)
         else:
             self.weight = w.to(wanted.device)
         super()._apply(fn, recurse)
         return self
-
-    def _unloaded(self, dtype: torch.dtype, device: torch.device) -> PackedWeight:
-        w = self.weight
-        return PackedWeight(self.out_features, self.in_features, w.format, dtype, device, w4a4=w._w4a4)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         tensors = *self.weight._checkpoint().tensors(), self.weight._input_scale()
@@ -72,7 +67,9 @@ class QuantLinear(nn.Module):
         rest = {key: value for key, value in state_dict.items() if key not in ours}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         # Where activations stay 16-bit, a checkpoint's input_scale has no use.
-        needed = ours[: 3 if "global_scale" in self.weight._factors else 2] + ours[3:] * self.weight._w4a4
+        needed = (
+            ours[: 3 if "global_scale" in self.weight._factors else 2] + ours[3:] * self.weight._inputs.has_input_scale
+        )
         if absent := [key for key in needed if key not in state_dict]:
             missing_keys.extend(absent)
             if len(absent) < len(needed):
@@ -80,9 +77,9 @@ class QuantLinear(nn.Module):
             return
         w, weight = self.weight, state_dict[ours[0]]
         if w.device.type == "meta" and local_metadata.get("assign_to_params_buffers"):
-            w = self._unloaded(w.dtype, weight.device)
+            w = w._unloaded(w.dtype, weight.device)
         try:
-            input_scale = state_dict[ours[3]] if w._w4a4 else None
+            input_scale = state_dict[ours[3]] if w._inputs.has_input_scale else None
             self.weight = w.copy_(weight, state_dict[ours[1]], state_dict.get(ours[2]), input_scale=input_scale)
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix}weight: {error}")

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ...quant.inputs import NVFP4_INPUTS
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix
 from ..arguments import check_input, check_out, check_tensor
 from ..gemm.problem import LinearProblem
@@ -13,7 +14,8 @@ from ..mm_fp4 import linear as w4a4
 from ..tracing import define_op_with_out, is_eager
 from .runner import Runner
 
-_W4A4 = "w4a4"  # what the torch ops call the format of a weight with an input_scale
+# The activation formats that have a quantiser. Each module has load_all() and run().
+_QUANTIZED = {NVFP4_INPUTS.op_format: w4a4}
 
 
 @cache
@@ -22,8 +24,8 @@ def _runner(n: int, k: int, format: str, dtype: torch.dtype, batch_invariant: bo
 
 
 def preload_linear(w: PackedWeight, batch_invariant: bool) -> None:
-    if w.device.type == "cuda" and w._w4a4:
-        w4a4.load_all(w._n, w._k, w._dtype, batch_invariant, w.device.index)
+    if w.device.type == "cuda" and w._op_format in _QUANTIZED:
+        _QUANTIZED[w._op_format].load_all(w._n, w._k, w._dtype, batch_invariant, w.device.index)
     elif w.device.type == "cuda":
         _runner(w._n, w._k, w._format, w._dtype, batch_invariant, w.device.index).load_all()
 
@@ -31,14 +33,14 @@ def preload_linear(w: PackedWeight, batch_invariant: bool) -> None:
 def linear(
     x: Tensor, w: PackedWeight, bias: Tensor | None = None, *, out: Tensor | None = None, batch_invariant: bool = False
 ) -> Tensor:
-    """x @ W.T + bias for x of shape [..., K]. Sums, scale and bias are fp32, rounded once. Forward only.
+    """x @ W.T + bias for x of shape [..., K]. Accumulators, scale and bias are fp32, rounded once. Forward only.
 
     If the weight was packed with an input_scale, x is quantised to NVFP4 first.
 
     A row's bits are the same in every call of up to 32 rows, and with `batch_invariant` in every call.
     """
     _check(x, w, bias, out)
-    arguments = (w._tiles, w._scales, bias, _W4A4 if w._w4a4 else w._format, w._n, bool(batch_invariant))
+    arguments = (w._tiles, w._scales, bias, w._op_format, w._n, bool(batch_invariant))
     if is_eager(x):
         return _run(x, *arguments, out)
     arguments = (*arguments[:2], None if bias is None else bias.detach(), *arguments[3:])
@@ -68,8 +70,9 @@ def _run(
     batch_invariant: bool,
     out: Tensor | None = None,
 ) -> Tensor:
-    if format == _W4A4 and not x.is_meta:
-        return w4a4.run(x, tiles, scales, bias, n, batch_invariant, out)
+    if format in _QUANTIZED and not x.is_meta:
+        product: Tensor = _QUANTIZED[format].run(x, tiles, scales, bias, n, batch_invariant, out)
+        return product
     if x.is_cuda:
         runner = _runner(n, x.shape[-1], format, x.dtype, batch_invariant, x.get_device())
         return runner.run(x, tiles, scales, bias, out)

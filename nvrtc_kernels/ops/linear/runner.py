@@ -3,55 +3,39 @@
 import torch
 from torch import Tensor
 
-from ...jit import driver
 from ...jit.launch import Kernel
-from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...jit.tensor_map import NO_MAP, matrix_map
 from ..arguments import row_stride_of
 from ..gemm.plan import bucket_of
 from ..gemm.problem import LinearProblem
+from ..gemm.runner import GemmRunner, bias_addresses
 from .plan import all_tilings, choose_tiling
-from .tilings import Tiling, Variant
+from .tilings import LinearTiling
 
-_Launch = tuple[Kernel, int, int, int]  # the kernel, its blocks, and the rows in a box of x and of y
-_REMEMBERED_SIZES = 1024
+_Launch = tuple[Kernel, int, int, int]  # the kernel, its grid, and the rows of a TMA tile of x and of y, or 0
 
 
-class Runner:
-    """Each kernel is planned and loaded when a call first needs it."""
+class Runner(GemmRunner[LinearProblem, _Launch]):
+    op = "linear"
 
-    def __init__(self, problem: LinearProblem, device: int) -> None:
-        self.problem, self.device = problem, device
-        self.target = driver.device_target(device)
-        self._by_tiling: dict[Tiling, tuple[Variant, Kernel]] = {}
-        self._by_rows: dict[int, _Launch] = {}
-
-    def resolve(self, rows: int, tiling: Tiling | None = None) -> _Launch:
+    def resolve(self, rows: int, tiling: LinearTiling | None = None) -> _Launch:
         """`tiling` overrides the plan, for tuning."""
-        variant, kernel = self._load_tiling(tiling or choose_tiling(self.problem, self.target, bucket_of(rows)))
-        if len(self._by_rows) >= _REMEMBERED_SIZES:
-            self._by_rows.clear()
-        launch = self._by_rows[rows] = kernel, variant.blocks(rows), min(rows, variant.x_box), variant.y_box
-        return launch
-
-    def _load_tiling(self, tiling: Tiling) -> tuple[Variant, Kernel]:
-        if tiling not in self._by_tiling:
-            variant = tiling.variant(self.problem, self.target)
-            kernel = Kernel(variant.program, self.device, Request("linear", self.problem, self.target))
-            self._by_tiling[tiling] = variant, kernel
-        return self._by_tiling[tiling]
+        tiling = tiling or choose_tiling(self.problem, self.target, bucket_of(rows))
+        maps, grid = tiling.tensor_maps(self.target), tiling.grid(self.problem, self.target, rows)
+        x_rows, y_rows = min(rows, tiling.tokens) * (maps > 0), tiling.tokens * (maps > 1)
+        return self._remember(rows, (self._load(tiling, tiling.program), grid, x_rows, y_rows))
 
     def load_all(self) -> None:
         for tiling in all_tilings(self.problem, self.target):
-            self._load_tiling(tiling)
+            self._load(tiling, tiling.program)
 
     def run(self, x: Tensor, tiles: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         n, k = self.problem.n, self.problem.k
         m = x.numel() // k
         if m == 0:
             return x.new_empty((*x.shape[:-1], n)) if out is None else out
-        kernel, blocks, x_box, y_box = self._by_rows.get(m) or self.resolve(m)
+        kernel, grid, x_rows, y_rows = self._by_size.get(m) or self.resolve(m)
 
         x_stride = k if x.is_contiguous() else row_stride_of(x)
         x_address = x.data_ptr()
@@ -61,8 +45,8 @@ class Runner:
         bias_address = float_bias = narrow_bias = 0
         if bias is not None:
             bias = bias.contiguous()
-            bias_address = bias.data_ptr()
-            float_bias, narrow_bias = (bias_address, 0) if bias.dtype is torch.float32 else (0, bias_address)
+            float_bias, narrow_bias = bias_addresses(bias)
+            bias_address = float_bias or narrow_bias
 
         y, y_stride = out, n
         if out is not None:
@@ -78,9 +62,9 @@ class Runner:
 
         y_address = y.data_ptr()
         pointers = tiles.data_ptr(), scales.data_ptr(), float_bias, narrow_bias, x_address, y_address
-        maps: tuple[bytes, ...] = (matrix_map(self.device, x_address, m, k, x_stride, x_box),) if x_box else ()
-        if y_box:
+        maps: tuple[bytes, ...] = (matrix_map(self.device, x_address, m, k, x_stride, x_rows),) if x_rows else ()
+        if y_rows:
             aligned = (y_address | 2 * y_stride | 2 * n) % 16 == 0  # the kernel makes the same test
-            maps += (matrix_map(self.device, y_address, m, n, y_stride, y_box) if aligned else NO_MAP,)
-        kernel.launch(blocks, current_stream(self.device), maps + pointers + (x_stride, y_stride, m))
+            maps += (matrix_map(self.device, y_address, m, n, y_stride, y_rows) if aligned else NO_MAP,)
+        kernel.launch(grid, current_stream(self.device), maps + pointers + (x_stride, y_stride, m))
         return y if out is None or out is y else out.copy_(y)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from ...quant.formats import FORMATS, SLAB_ROWS, check_shape, swizzled_shape
+from ...quant.formats import ATOM_ROWS, FORMATS, check_shape, swizzled_shape
 from ...quant.packed import DTYPE_NAMES
 from ..arguments import check_tensor, require_distinct_elements, require_tensor
 from ..tracing import define_op_with_out, is_eager
@@ -109,7 +109,7 @@ def _check_scales(name: str, scales: Tensor, rows: int, columns: int, device: to
     """Further slabs may follow, so that the first rows of a quantised batch can be used alone."""
     _check_kind(name, scales, _SCALE_DTYPES, device)
     height, width = swizzled_shape(rows, columns)
-    if scales.numel() < height * width or scales.numel() % (SLAB_ROWS * width):
+    if scales.numel() < height * width or scales.numel() % (ATOM_ROWS * width):
         raise ValueError(
             f"{name} must hold {height} x {width} scales in the 128 x 4 layout, padding included, "
             f"but its shape is {list(scales.shape)}"

@@ -6,23 +6,25 @@ from ...jit.gate import Gate
 from ...jit.program import Program
 from ...jit.target import Target
 from ..gemm.plan import bucket_of
+from ..gemm.tiling import cheapest
 from .problem import MmFp4Problem, QuantizeProblem
-from .rule import TOKENS, cost, skinny_tilings, wide_tilings
-from .tilings import Tiling, Wgmma, quantize_program, widen_program
+from .programs import quantize_program, widen_program
+from .rule import TOKENS, skinny_kernels, wide_kernels
+from .tilings import Fp4Tiling, Wgmma
 
 
-def choose_tiling(problem: MmFp4Problem, target: Target, rows: int, native: bool) -> Tiling:
+def choose_tiling(problem: MmFp4Problem, target: Target, rows: int, native: bool) -> Fp4Tiling:
     bucket, tilings = bucket_of(rows), all_tilings(problem, target, native)
     if bucket <= TOKENS[-1]:
         return next(tiling for tiling in tilings if bucket <= tiling.tokens)
-    return min(tilings[len(TOKENS) - 1 :], key=lambda tiling: cost(tiling, problem, target, bucket))
+    return cheapest(tilings[len(TOKENS) - 1 :], problem, target, bucket)
 
 
-def all_tilings(problem: MmFp4Problem, target: Target, native: bool) -> list[Tiling]:
+def all_tilings(problem: MmFp4Problem, target: Target, native: bool) -> list[Fp4Tiling]:
     """Every kernel of one path that any number of rows can ask for, the narrowest first."""
     layer = replace(problem, batch_invariant=False)
-    wide = () if problem.batch_invariant else wide_tilings(layer, target, native)
-    return list(dict.fromkeys([*skinny_tilings(layer, target, native), *wide]))
+    wide = () if problem.batch_invariant else wide_kernels(layer, target, native)
+    return list(dict.fromkeys([*skinny_kernels(layer, target, native), *wide]))
 
 
 def programs(problem: MmFp4Problem, target: Target) -> list[Program]:

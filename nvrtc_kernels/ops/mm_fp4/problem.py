@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...quant.formats import FORMATS, MAX_DIM, TILE_N, ceil_div, check_dtype, check_flag, check_shape
 
-SPAN_K = 256  # the values of k in one stage of the kernels' rings
+K_TILE = 256  # the values of k in one stage of the kernels' rings
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class MmFp4Problem:
         return ceil_div(self.n, TILE_N)
 
     @property
-    def spans(self) -> int:
-        return ceil_div(self.k, SPAN_K)
+    def k_tiles(self) -> int:
+        return ceil_div(self.k, K_TILE)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,9 @@
 import torch
 from torch import Tensor
 
-from ...quant.checkpoint import code_values, row_slices
-from ...quant.formats import FORMATS
-from ...quant.quantize import round_e2m1, round_e4m3
+from ...quant.formats.minifloat import E4M3_NAN, e2m1_values, round_e2m1, round_e4m3
+from ...quant.formats.parts import row_slices
 from ...quant.swizzle import swizzle, unswizzle
-
-_NAN = 0x7F
 
 
 @torch.no_grad()
@@ -20,14 +17,14 @@ def quantize_reference(x: Tensor, scale: Tensor | None, inverse: bool, swizzled:
     values = torch.where(sizes > 0, blocks / sizes, 0.0).flatten(1)
     signs = values.signbit().to(torch.uint8) * 8  # -0 keeps its sign, as in Blackwell's conversion
     codes = round_e2m1(values, mx=False) | signs[:, 0::2] | signs[:, 1::2] << 4
-    scales = torch.where(sizes[..., 0].isnan(), _NAN, scales.view(torch.uint8))
+    scales = torch.where(sizes[..., 0].isnan(), E4M3_NAN, scales.view(torch.uint8))
     return codes.view(*x.shape[:-1], x.shape[-1] // 2), swizzle(scales) if swizzled else scales
 
 
 def values_of(codes: Tensor, swizzled: Tensor, rows: slice) -> Tensor:
     """float64: these rows' codes times their block scales."""
     scales = unswizzle(swizzled, rows, codes.shape[1] // 8).view(torch.float8_e4m3fn).double()
-    return code_values(codes[rows], FORMATS["nvfp4"]) * scales.repeat_interleave(16, 1)
+    return e2m1_values(codes[rows]) * scales.repeat_interleave(16, 1)
 
 
 @torch.no_grad()

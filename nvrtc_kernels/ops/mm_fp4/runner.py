@@ -10,47 +10,42 @@ from ...jit.launch import Kernel
 from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...jit.tensor_map import matrix_map
-from ...quant.formats import MAX_DIM, SLAB_ROWS, ceil_div, padded_row_bytes, swizzled_shape
+from ...quant.formats import ATOM_ROWS, MAX_DIM, ceil_div, padded_row_bytes, swizzled_shape
 from ...quant.packed import DTYPE_NAMES, TORCH_DTYPES
 from ..arguments import row_stride_of, span_bytes
+from ..gemm.runner import GemmRunner, bias_addresses
 from .plan import GATE, all_tilings, choose_tiling
 from .problem import MmFp4Problem, QuantizeProblem
-from .tilings import ELEMENTWISE_THREADS, Tiling, Wgmma, quantize_program, widen_program
+from .programs import ELEMENTWISE_THREADS, quantize_program, widen_program
+from .tilings import Fp4Tiling, Wgmma
 
-_Launch = tuple[Kernel, int, Tiling]  # with the number of blocks
-_REMEMBERED_SIZES = 1024
+_Launch = tuple[Kernel, int, Fp4Tiling, bool]  # with its grid, and whether it takes tensor maps
 
 
-class Runner:
-    """Each kernel is planned and loaded when a call first needs it. `native` overrules the gate."""
+class Runner(GemmRunner[MmFp4Problem, _Launch]):
+    """`native` overrules the gate."""
+
+    op = "mm_fp4"
 
     def __init__(self, problem: MmFp4Problem, device: int, native: bool | None = None) -> None:
-        self.problem, self.device = problem, device
-        self.target = driver.device_target(device)
+        super().__init__(problem, device)
         self.native = GATE.admits(device) if native is None else native
         self._dtype, self._row_bytes = TORCH_DTYPES[problem.dtype], padded_row_bytes(problem.k)
-        self._kernels: dict[Tiling, Kernel] = {}
-        self._by_rows: dict[int, _Launch] = {}
 
-    def resolve(self, rows: int, tiling: Tiling | None = None) -> _Launch:
+    def resolve(self, rows: int, tiling: Fp4Tiling | None = None) -> _Launch:
         """`tiling` overrides the plan, for tuning."""
         tiling = tiling or choose_tiling(self.problem, self.target, rows, self.native)
-        if len(self._by_rows) >= _REMEMBERED_SIZES:
-            self._by_rows.clear()
-        launch = self._by_rows[rows] = self._load(tiling), tiling.blocks(self.problem, rows), tiling
-        return launch
+        grid = tiling.grid(self.problem, self.target, rows)
+        return self._remember(rows, (self._kernel(tiling), grid, tiling, tiling.uses_tma(self.target)))
 
-    def _load(self, tiling: Tiling) -> Kernel:
-        if tiling not in self._kernels:
-            request = Request("mm_fp4", self.problem, self.target)
-            if isinstance(tiling, Wgmma) and not hasattr(self, "_widen"):
-                self._widen = Kernel(widen_program(self.problem, self.target), self.device, request)
-            self._kernels[tiling] = Kernel(tiling.program(self.problem, self.target), self.device, request)
-        return self._kernels[tiling]
+    def _kernel(self, tiling: Fp4Tiling) -> Kernel:
+        if isinstance(tiling, Wgmma):
+            self._widen = self._load("widen", widen_program)
+        return self._load(tiling, tiling.program)
 
     def load_all(self) -> None:
         for tiling in all_tilings(self.problem, self.target, self.native):
-            self._load(tiling)
+            self._kernel(tiling)
 
     def run(
         self, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, alpha: Tensor | None, out: Tensor | None
@@ -86,7 +81,7 @@ class Runner:
         m, shape = 2 * a.numel() // k, (*a.shape[:-1], n)
         if m == 0:
             return a.new_empty(shape, dtype=self._dtype) if out is None else out
-        kernel, blocks, tiling = self._by_rows.get(m) or self.resolve(m)
+        kernel, grid, tiling, uses_tma = self._by_size.get(m) or self.resolve(m)
         if not a.is_contiguous() or a.data_ptr() % 16 or k % 32:
             a = self._padded(a)
 
@@ -101,18 +96,18 @@ class Runner:
         stream, codes = current_stream(self.device), b.data_ptr() + b_offset
         operands = a.data_ptr(), a_scales.data_ptr(), codes, b_scales.data_ptr(), _address(alpha), _address(row_scales)
         maps: tuple[bytes, ...] = ()
-        if tiling.uses_copy_engine(self.target):  # whose maps count in units of 16 bits
+        if uses_tma:  # whose maps count in units of 16 bits
             source, width, stride = a, k // 4, self._row_bytes // 2
             b_map = matrix_map(self.device, codes, n, width, stride, 16 * tiling.tiles)
             if isinstance(tiling, Wgmma):
                 width = stride = 64 * ceil_div(k, 64)
                 source = a.new_empty(m, width, dtype=torch.float16)
-                grid = ceil_div(m * width, 8 * ELEMENTWISE_THREADS)
-                self._widen.launch(grid, stream, (*operands[:2], source.data_ptr(), m))
+                ctas = ceil_div(m * width, 8 * ELEMENTWISE_THREADS)
+                self._widen.launch(ctas, stream, (*operands[:2], source.data_ptr(), m))
             maps = matrix_map(self.device, source.data_ptr(), m, width, stride, min(m, tiling.tokens)), b_map
-        biases = (bias.data_ptr(), 0) if bias is not None and bias.dtype is torch.float32 else (0, _address(bias))
+        biases = (0, 0) if bias is None else bias_addresses(bias)
         rest = y.data_ptr(), y_stride, m, alpha is not None and alpha.numel() > 1
-        kernel.launch(blocks, stream, maps + operands + biases + rest)
+        kernel.launch(grid, stream, maps + operands + biases + rest)
         return y if out is None or out is y else out.copy_(y)
 
 
@@ -150,9 +145,9 @@ class Quantizer:
         stride = k if x.is_contiguous() else row_stride_of(x)
         if not stride or stride % 8 or x.data_ptr() % 16:
             x, stride = x.clone(memory_format=torch.contiguous_format), k
-        # A thread for each scale of a real row; then one for each word of the last slab, if that has padding rows.
-        chunks = ceil_div(k, 64)
-        threads = 4 * chunks * m + (SLAB_ROWS * chunks if clear_padding and rows > m else 0)
+        # A thread for each scale of a real row; then one for each word of the last atom row, if that has padding rows.
+        k_blocks = ceil_div(k, 64)
+        threads = 4 * k_blocks * m + (ATOM_ROWS * k_blocks if clear_padding and rows > m else 0)
         operands = (
             x.data_ptr(),
             _address(scale) + 4 * scale_index,

@@ -1,150 +1,146 @@
-"""The kernels' parameters, and the registers and shared memory that follow from them."""
+"""The kernels' parameters, and the registers, shared memory and time that follow from them.
+
+A cost is the busiest SM's cycles. Only the native kernel's constants were not fitted to timings on Hopper.
+"""
 
 from dataclasses import asdict, dataclass
+from math import gcd
 from typing import ClassVar
 
 from ...jit.program import Program
+from ...jit.structs import TENSOR_MAP
 from ...jit.target import Target
 from ...quant.formats import ceil_div
-from ..hardware import is_hopper, register_budget, shared_budget
-from .problem import MmFp4Problem, QuantizeProblem
+from ..gemm.tiling import FRAGMENT_BYTES, Tiling, inbox_bytes, uncrowded
+from ..hardware import ctas_on_busiest_sm, register_budget, shared_budget
+from .problem import MmFp4Problem
+from .programs import OPERANDS, common_params
 
-ELEMENTWISE_THREADS = 256
-_OPERANDS = "9Pq2i"  # templates/mm_fp4/operands.cu.j2
-_QUANTIZE_OPERANDS = "4Pq3i4x"  # templates/mm_fp4/quantize.cu.j2
-_TENSOR_MAP = "128s"
-_FRAGMENT_BYTES = 512
-_PART_BYTES = 2048  # a span's codes of one tile, or its scales of one slab
-_SLAB_TILES = 8
+_PART_BYTES = 2048  # a k-tile's codes of one tile, or its scales of one atom row
+_ATOM_TILES = 8
+
+
+class Fp4Tiling(Tiling[MmFp4Problem]):
+    tiles: int  # of 16 rows of weights, per CTA
+
+    def uses_tma(self, target: Target) -> bool:
+        return True
+
+    def _epilogue_bytes(self) -> int:
+        return 128 * self.tiles + 4 * self.tokens
+
+    def _program(
+        self, name: str, problem: MmFp4Problem, target: Target, params: dict[str, object], threads: int, shared: int
+    ) -> Program:
+        return Program(
+            name=name,
+            label=f"{problem.dtype}-{problem.n}x{problem.k}-m{self.tokens}",
+            template=f"mm_fp4/{type(self).__name__.lower()}.cu.j2",
+            params=params | common_params(problem) | {"n": problem.n},
+            target=target,
+            arguments=(TENSOR_MAP, TENSOR_MAP) * self.uses_tma(target) + (OPERANDS,),
+            threads=threads,
+            shared_bytes=shared,
+            pdl=self.uses_tma(target),
+        )
 
 
 @dataclass(frozen=True)
-class Skinny:
+class Skinny(Fp4Tiling):
     """templates/mm_fp4/skinny.cu.j2"""
 
-    tiles: int  # of 16 rows of weights, per block
+    tiles: int
     tokens: int
-    teams: int  # of four warps
+    warpgroups: int
     cluster: int
     stages: int
-    resident: int  # blocks per SM
+    ctas_per_sm: int
     native: bool = False  # SM120's block-scaled MMA, in place of 16-bit ones
 
-    def blocks(self, problem: MmFp4Problem, rows: int) -> int:
-        return ceil_div(problem.tiles, self.tiles) * ceil_div(rows, self.tokens) * self.cluster
+    def uses_tma(self, target: Target) -> bool:
+        return self.native or target.has.tma
 
-    def uses_copy_engine(self, target: Target) -> bool:
-        return self.native or is_hopper(target)
+    def atom_rows(self, problem: MmFp4Problem) -> int:
+        """The most atom rows of scales that one CTA's rows lie in. The last CTA ends with the last tile."""
+        firsts = (min(cta * self.tiles, problem.tiles - self.tiles) for cta in (*range(_ATOM_TILES), problem.tiles))
+        return max(ceil_div(first % _ATOM_TILES + self.tiles, _ATOM_TILES) for first in firsts)
 
-    def slabs(self, problem: MmFp4Problem) -> int:
-        """The most slabs of scales that one block's rows lie in. The last block ends with the last tile."""
-        firsts = (min(block * self.tiles, problem.tiles - self.tiles) for block in (*range(_SLAB_TILES), problem.tiles))
-        return max(ceil_div(first % _SLAB_TILES + self.tiles, _SLAB_TILES) for first in firsts)
-
-    def shared_bytes(self, problem: MmFp4Problem) -> int:
+    def _shared_bytes(self, problem: MmFp4Problem) -> int:
         fragments = self.tiles * self.tokens // 8
-        stage = (self.tiles + self.slabs(problem)) * _PART_BYTES + _round_up(192 * self.tokens)
-        sums = 4 * self.teams * fragments * _FRAGMENT_BYTES
-        inbox = ceil_div(fragments, self.cluster) * self.cluster * _FRAGMENT_BYTES if self.cluster > 1 else 0
-        rest = inbox + _epilogue_bytes(self) + 8 * self.teams * self.stages + 16
-        return _round_up(max(self.teams * self.stages * stage, sums)) + _round_up(rest)
+        stage = (self.tiles + self.atom_rows(problem)) * _PART_BYTES + _round_up(192 * self.tokens)
+        partials = 4 * self.warpgroups * fragments * FRAGMENT_BYTES
+        rest = inbox_bytes(fragments, self.cluster) + self._epilogue_bytes() + 8 * self.warpgroups * self.stages + 16
+        return _round_up(max(self.warpgroups * self.stages * stage, partials)) + _round_up(rest)
 
     def _registers(self, problem: MmFp4Problem, target: Target) -> int:
-        """An estimate."""
         registers = 36 + self.tiles * self.tokens // 2 + self.tiles + self.tokens * 9 // 8
-        if not self.uses_copy_engine(target):
-            registers += 8 + (6 * (self.tiles + self.slabs(problem) + 3) if target.capability < 80 else self.tiles)
+        if not self.uses_tma(target):
+            registers += 8 + (self.tiles if target.has.cp_async else 6 * (self.tiles + self.atom_rows(problem) + 3))
         return registers
 
     def fits(self, problem: MmFp4Problem, target: Target) -> bool:
         return (
             self.tiles <= problem.tiles
-            and self._registers(problem, target) <= register_budget(4 * self.teams * self.resident)
-            and self.shared_bytes(problem) <= shared_budget(target, self.resident)
+            and self._registers(problem, target) <= register_budget(4 * self.warpgroups * self.ctas_per_sm)
+            and self._shared_bytes(problem) <= shared_budget(target, self.ctas_per_sm)
         )
 
     def program(self, problem: MmFp4Problem, target: Target) -> Program:
-        copy_engine, shared_bytes = self.uses_copy_engine(target), self.shared_bytes(problem)
-        if is_hopper(target):  # as for the linear kernels: an overlapped launch must not crowd some SMs
-            shared_bytes = max(shared_bytes, shared_budget(target, self.resident + 1) + 256)
-        params = asdict(self) | {"slabs": self.slabs(problem), "copy_engine": copy_engine, "shared_bytes": shared_bytes}
-        return Program(
-            name="mm_fp4_native" if self.native else "mm_fp4_skinny",
-            label=f"{problem.dtype}-{problem.n}x{problem.k}-m{self.tokens}",
-            template="mm_fp4/skinny.cu.j2",
-            params=params | _common(problem) | {"n": problem.n} | ({"bounded_waits": True} if self.native else {}),
-            target=target,
-            arguments=(_TENSOR_MAP, _TENSOR_MAP) * copy_engine + (_OPERANDS,),
-            threads=128 * self.teams,
-            shared_bytes=shared_bytes,
-            pdl=copy_engine,
-        )
+        params = asdict(self) | {"atom_rows": self.atom_rows(problem), "tma": self.uses_tma(target)}
+        params |= {"bounded_waits": True} if self.native else {}
+        name = "mm_fp4_native" if self.native else "mm_fp4_skinny"
+        shared = uncrowded(self._shared_bytes(problem), target, self.ctas_per_sm)
+        return self._program(name, problem, target, params, 128 * self.warpgroups, shared)
+
+    def grid(self, problem: MmFp4Problem, target: Target, size: int) -> int:
+        return ceil_div(problem.tiles, self.tiles) * ceil_div(size, self.tokens) * self.cluster
+
+    def cost(self, problem: MmFp4Problem, target: Target, size: int) -> float:
+        tiles, tokens, grid = self.tiles, self.tokens, self.grid(problem, target, size)
+        ctas = ctas_on_busiest_sm(grid, self.cluster, target)
+        waves, warpgroups = ceil_div(ctas, self.ctas_per_sm), self.warpgroups * self.ctas_per_sm
+        k_tiles, steps = problem.k_tiles / self.cluster, ceil_div(problem.k_tiles, self.warpgroups * self.cluster)
+        parts = tiles + (tiles + 8 - gcd(tiles, 8)) / 8  # a CTA reads whole atom rows of scales
+        if self.native:
+            # Device memory is the limit, so this only keeps clear of the others: an SM's reads from L2 at 16 bytes a
+            # cycle, its MMAs, and one warpgroup's chain of steps.
+            step = max(128 * parts + 12 * tokens, 2 * tiles * tokens)
+            return ctas * self.warpgroups * steps * step + waves * (500 * steps + 3000 / self.ctas_per_sm)
+        step = tiles * (43 + 3.2 * tokens) + 4 * tokens + 30  # the tiles share the tokens' decoding
+        arithmetic = ctas * (k_tiles + self.warpgroups * steps) / 2 * step * (1 + 0.45 / warpgroups)
+        reading = grid / target.sms * k_tiles * parts * 94
+        ramp = tiles * (235 * warpgroups + 3 * self.warpgroups * tokens)  # the first stages, and the reduction
+        latency = 290 * steps * waves + 4200 * (waves - 1) / self.ctas_per_sm + 1000 * (self.cluster > 1)
+        return float((arithmetic**4 + reading**4) ** 0.25) + ramp + latency
 
 
 @dataclass(frozen=True)
-class Wgmma:
+class Wgmma(Fp4Tiling):
     """templates/mm_fp4/wgmma.cu.j2, which runs after widen_program."""
 
     tokens: int
-    tiles: ClassVar[int] = _SLAB_TILES
+    tiles = _ATOM_TILES
     stages: ClassVar[int] = 5
 
-    def blocks(self, problem: MmFp4Problem, rows: int) -> int:
-        return ceil_div(problem.tiles, self.tiles) * ceil_div(rows, self.tokens)
+    def _shared_bytes(self) -> int:
+        return self.stages * (128 * self.tokens + 16) + 2 * (self.tiles + 1) * _PART_BYTES + self._epilogue_bytes()
 
-    def uses_copy_engine(self, target: Target) -> bool:
-        return True
+    def fits(self, problem: MmFp4Problem, target: Target) -> bool:
+        return target.has.wgmma and self._shared_bytes() <= target.shared_bytes
 
     def program(self, problem: MmFp4Problem, target: Target) -> Program:
-        shared_bytes = self.stages * (128 * self.tokens + 16) + 2 * (self.tiles + 1) * _PART_BYTES
-        shared_bytes = max(shared_bytes + _epilogue_bytes(self), shared_budget(target, 2) + 256)
-        params = {"n": problem.n, "format": "nvfp4", "tokens": self.tokens, "stages": self.stages}
-        return Program(
-            name="mm_fp4_wgmma",
-            label=f"{problem.dtype}-{problem.n}x{problem.k}-m{self.tokens}",
-            template="mm_fp4/wgmma.cu.j2",
-            params=params | _common(problem) | {"shared_bytes": shared_bytes},
-            target=target,
-            arguments=(_TENSOR_MAP, _TENSOR_MAP, _OPERANDS),
-            threads=32 * self.tiles + 32,
-            shared_bytes=shared_bytes,
-            pdl=True,
-        )
+        params: dict[str, object] = {"tokens": self.tokens, "stages": self.stages}
+        shared = uncrowded(self._shared_bytes(), target, 1)
+        return self._program("mm_fp4_wgmma", problem, target, params, 32 * self.tiles + 32, shared)
 
+    def grid(self, problem: MmFp4Problem, target: Target, size: int) -> int:
+        return ceil_div(problem.tiles, self.tiles) * ceil_div(size, self.tokens)
 
-Tiling = Skinny | Wgmma
-
-
-def widen_program(problem: MmFp4Problem, target: Target) -> Program:
-    return _elementwise("widen", QuantizeProblem(problem.k, "fp16"), target, ("P", "P", "P", "i"))
-
-
-def quantize_program(problem: QuantizeProblem, target: Target) -> Program:
-    return _elementwise("quantize", problem, target, (_QUANTIZE_OPERANDS,))
-
-
-def _elementwise(kernel: str, problem: QuantizeProblem, target: Target, arguments: tuple[str, ...]) -> Program:
-    return Program(
-        name=f"fp4_{kernel}",
-        label=f"{problem.dtype}-{problem.k}",
-        template=f"mm_fp4/{kernel}.cu.j2",
-        params=_common(problem) | {"threads": ELEMENTWISE_THREADS, "overlap": is_hopper(target)},
-        target=target,
-        arguments=arguments,
-        threads=ELEMENTWISE_THREADS,
-        pdl=is_hopper(target),
-    )
+    def cost(self, problem: MmFp4Problem, target: Target, size: int) -> float:
+        waves = ceil_div(self.grid(problem, target, size), target.sms)
+        return 4000 + waves * (problem.k_tiles * (1320 + 9 * self.tokens) + 7000)
 
 
 def _round_up(size: int) -> int:
-    """To the alignment of a swizzled box."""
+    """To the alignment of a swizzled TMA tile."""
     return ceil_div(size, 1024) * 1024
-
-
-def _epilogue_bytes(tiling: Tiling) -> int:
-    return 128 * tiling.tiles + 4 * tiling.tokens
-
-
-def _common(problem: MmFp4Problem | QuantizeProblem) -> dict[str, object]:
-    """The instructions are fp16's whatever the tensors hold, so that Turing serves bf16 too."""
-    return {"k": problem.k, "dtype": "fp16", "bf16_tensors": problem.dtype == "bf16"}

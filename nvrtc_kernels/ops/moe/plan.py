@@ -6,10 +6,12 @@ from functools import lru_cache
 from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import ceil_div
+from ..gemm.tiling import cheapest
 from ..hardware import require_arithmetic
 from .problem import MoeProblem
-from .rules import FEW_ROUTES, skinny_tiling, wide_tiling, wide_tokens
-from .tilings import Skinny, Tiling, gemms, route_program, sum_program
+from .programs import route_program, sum_program
+from .rule import FEW_ROUTES, skinny_candidates, wide_candidates, wide_tokens
+from .tilings import MoeTiling, Skinny, gemms
 
 MAX_TOP_K = 1024
 MAX_TOKENS = 2**24
@@ -20,8 +22,8 @@ MAX_SPAN = 2**34  # elements of a GEMM's input in one pass: its rows have 32-bit
 class Plan:
     """The kernels of one call: the sort into groups, the two GEMMs, and the weighted sum."""
 
-    up: Tiling
-    down: Tiling
+    up: MoeTiling
+    down: MoeTiling
     sorts: bool = True  # if not, each route is a group of its own
 
     @property
@@ -71,15 +73,19 @@ def _plans(problem: MoeProblem, target: Target) -> tuple[Plan, list[tuple[float,
     up, down = gemms(problem)
 
     def skinny(tokens: int, groups: int) -> Plan:
-        return Plan(skinny_tiling(up, target, tokens, groups), skinny_tiling(down, target, tokens, groups))
+        first, second = (cheapest(skinny_candidates(g, target, tokens, groups), g, target, groups) for g in (up, down))
+        return Plan(first, second)
+
+    def wide(tokens: int) -> Plan:
+        first, second = (cheapest(wide_candidates(g, target, tokens), g, target, problem.experts) for g in (up, down))
+        return Plan(first, second)
 
     experts = problem.experts
     by_load = [(5.5, skinny(8, max(FEW_ROUTES, experts // 4))), (12.0, skinny(16, experts))]
     if problem.batch_invariant:
         by_load.append((24.0, skinny(24, experts)))
     else:
-        for tokens in wide_tokens(up, down, target):
-            by_load.append((tokens * 7 / 8, Plan(wide_tiling(up, target, tokens), wide_tiling(down, target, tokens))))
+        by_load += [(tokens * 7 / 8, wide(tokens)) for tokens in wide_tokens(up, down, target)]
     return replace(skinny(8, FEW_ROUTES), sorts=False), by_load
 
 

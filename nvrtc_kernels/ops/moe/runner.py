@@ -5,27 +5,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...jit import driver
 from ...jit.launch import Kernel
 from ...jit.program import Program
-from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...quant.formats import ceil_div
 from ..arguments import row_stride_of
+from ..gemm.runner import GemmRunner
 from .plan import MAX_SPAN, Plan, all_plans, choose_plan, tokens_per_pass
 from .problem import MoeProblem
+from .programs import sum_grid
 from .reference import Stack
-from .tilings import gemms, sum_blocks
+from .tilings import gemms
 
-_REMEMBERED_SIZES = 1024
-_ROUTES_PER_BLOCK = 1024
+_ROUTES_PER_CTA = 1024
 
 
 class _Pass(NamedTuple):
     """What follows from a call's size."""
 
     tokens: int
-    launches: list[tuple[Kernel, int]]  # with their blocks, in order
+    launches: list[tuple[Kernel, int]]  # with their grids, in order
     groups: int
     group_sizes: tuple[int, int]
     # The workspace holds the activations, and at these offsets the experts' outputs, the groups and their routes.
@@ -33,14 +32,8 @@ class _Pass(NamedTuple):
     workspace_bytes: int
 
 
-class Runner:
-    """Each kernel is planned and loaded when a call first needs it."""
-
-    def __init__(self, problem: MoeProblem, device: int) -> None:
-        self.problem, self.device = problem, device
-        self.target = driver.device_target(device)
-        self._kernels: list[Kernel] = []
-        self._by_size: dict[tuple[int, int], _Pass] = {}
+class Runner(GemmRunner[MoeProblem, _Pass]):
+    op = "moe"
 
     def resolve(self, tokens: int, top_k: int, plan: Plan | None = None) -> _Pass:
         """`plan` overrides the choice, for tuning."""
@@ -49,32 +42,25 @@ class Runner:
         plan, routes = plan or choose_plan(problem, target, size, top_k), size * top_k
         groups, output_bytes = plan.most_groups(problem.experts, routes), problem.hidden * (4 if plan.floats else 2)
         up, down = gemms(problem)
-        blocks = [min(ceil_div(routes, _ROUTES_PER_BLOCK), target.sms)] if plan.sorts else []
-        blocks += [plan.up.blocks(up, target, groups), plan.down.blocks(down, target, groups)]
-        blocks += [sum_blocks(problem, size, plan.floats)]
-        kernels = map(self._load, plan.programs(problem, target))
+        grids = [min(ceil_div(routes, _ROUTES_PER_CTA), target.sms)] if plan.sorts else []
+        grids += [plan.up.grid(up, target, groups), plan.down.grid(down, target, groups)]
+        grids += [sum_grid(problem, size, plan.floats)]
+        kernels = map(self._kernel, plan.programs(problem, target))
         outputs_at = ceil_div(2 * routes * problem.width, 128) * 128
         groups_at = outputs_at + routes * output_bytes
         routes_at = groups_at + 8 * groups * plan.sorts
         total = routes_at + 4 * groups * plan.tokens * plan.sorts
-        if len(self._by_size) >= _REMEMBERED_SIZES:
-            self._by_size.clear()
-        launches = list(zip(kernels, blocks, strict=True))
+        launches = list(zip(kernels, grids, strict=True))
         resolved = _Pass(size, launches, groups, (plan.tokens, plan.up.step), (outputs_at, groups_at, routes_at), total)
-        self._by_size[tokens, top_k] = resolved
-        return resolved
+        return self._remember((tokens, top_k), resolved)
 
-    def _load(self, program: Program) -> Kernel:
-        kernel = next((kernel for kernel in self._kernels if kernel.program == program), None)
-        if kernel is None:
-            kernel = Kernel(program, self.device, Request("moe", self.problem, self.target))
-            self._kernels.append(kernel)
-        return kernel
+    def _kernel(self, program: Program) -> Kernel:
+        return self._load((program.name, repr(program.params)), lambda *_: program)
 
     def load_all(self) -> None:
         for plan in all_plans(self.problem, self.target):
             for program in plan.programs(self.problem, self.target):
-                self._load(program)
+                self._kernel(program)
 
     def run(self, x: Tensor, up: Stack, down: Stack, ids: Tensor, weights: Tensor, out: Tensor | None) -> Tensor:
         hidden, top_k = self.problem.hidden, ids.shape[-1]
@@ -124,18 +110,16 @@ class Runner:
         choices = ids.data_ptr() + first_route * ids.itemsize, ids.itemsize == 8, self.problem.experts
         *sort, first, second, last = each.launches
         if sort:
-            kernel, blocks = sort[0]
-            kernel.launch(
-                blocks, stream, (*choices, groups, routes, each.tokens * top_k, each.groups, *each.group_sizes)
-            )
+            kernel, grid = sort[0]
+            kernel.launch(grid, stream, (*choices, groups, routes, each.tokens * top_k, each.groups, *each.group_sizes))
         else:
             groups = routes = 0
         common = groups, routes, each.groups, x[1] // 8, ceil_div(2**31, top_k)
-        for (kernel, blocks), (tiles, scales), *buffers in (
+        for (kernel, grid), (tiles, scales), *buffers in (
             (first, up, x[0], activations),
             (second, down, activations, outputs),
         ):
-            kernel.launch(blocks, stream, (*choices, tiles.data_ptr(), scales.data_ptr(), *buffers, *common))
+            kernel.launch(grid, stream, (*choices, tiles.data_ptr(), scales.data_ptr(), *buffers, *common))
         address = weights.data_ptr() + first_route * weights.itemsize
         factors = (address, 0) if weights.itemsize == 4 else (0, address)
         last[0].launch(last[1], stream, (*choices, *factors, outputs, *y, top_k))

@@ -1,20 +1,18 @@
-"""The kernels' parameters, and the registers and shared memory that follow from them."""
+"""The grouped GEMMs' parameters, and the registers and shared memory that follow from them."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...jit.program import Program
 from ...jit.target import Target
-from ...quant.formats import TILE_K, TILE_N, ceil_div, get_format
+from ...quant.formats import TILE_K, TILE_N, ceil_div
 from ..gemm.problem import LinearProblem
-from ..hardware import is_hopper, register_budget, shared_budget
-from .problem import MoeProblem
+from ..gemm.tiling import FRAGMENT_BYTES, Tiling, uncrowded
+from ..hardware import register_budget, shared_budget
+from .problem import MoeProblem, rows_per_output
+from .programs import GEMM_OPERANDS, moe_program
 
-_CHOICES = "Pii"  # templates/moe/groups.cu.j2
-_FRAGMENT_BYTES = 512
-_STAGING_BYTES = 8200  # per consumer warpgroup: its two boxes of outputs, and a barrier
-_ROUTE_THREADS = 512
-_SUM_THREADS = 128
+_OUTPUT_BYTES = 8200  # per consumer warpgroup: its two buffers of outputs, and an mbarrier
 
 
 @dataclass(frozen=True)
@@ -25,182 +23,156 @@ class Gemm:
     role: str  # "down", or the activation that follows
 
     @property
-    def runs(self) -> int:
-        return 2 if self.role == "swiglu" else 1
+    def branches(self) -> int:
+        """A gated weight has two: the gate's rows, and then up's."""
+        return 1 if self.role == "down" else rows_per_output(self.role)
 
     @property
-    def run_tiles(self) -> int:
-        return self.layer.n // (TILE_N * self.runs)
+    def branch_tiles(self) -> int:
+        return self.layer.n // (TILE_N * self.branches)
 
 
 def gemms(problem: MoeProblem) -> tuple[Gemm, Gemm]:
     return Gemm(problem.up, problem.activation), Gemm(problem.down, "down")
 
 
+class MoeTiling(Tiling[Gemm]):
+    @property
+    def step(self) -> int:
+        """An expert with several groups gets them in multiples of this many routes."""
+        return self.tokens
+
+    def _program(self, gemm: Gemm, target: Target, params: dict[str, object], threads: int, shared: int) -> Program:
+        layer = gemm.layer
+        label = f"{layer.format}-{layer.dtype}-{layer.n}x{layer.k}-{gemm.role}-m{self.tokens}"
+        params = layer.template_params() | {"role": gemm.role, "floats": False} | params
+        kernel = type(self).__name__.lower()
+        return moe_program(kernel, label, target, params, GEMM_OPERANDS, threads, uncrowded(shared, target, 1))
+
+
 @dataclass(frozen=True)
-class Skinny:
+class Skinny(MoeTiling):
     """templates/moe/skinny.cu.j2"""
 
-    tiles: int  # of each run
+    tiles: int  # of each branch
     tokens: int
     warps: int  # of a team
     teams: int
 
-    @property
-    def step(self) -> int:
-        return self.tokens
-
-    def units(self, gemm: Gemm, groups: int) -> int:
-        return groups * ceil_div(gemm.run_tiles, self.tiles)
+    def work_tiles(self, gemm: Gemm, groups: int) -> int:
+        return groups * ceil_div(gemm.branch_tiles, self.tiles)
 
     def _shared_bytes(self, gemm: Gemm, target: Target) -> int:
-        per_tile = _ring_stages(target) * gemm.layer.tile_bytes + self.tokens // 8 * _FRAGMENT_BYTES
-        return self.teams * self.warps * (gemm.runs * self.tiles * per_tile + 16)
+        per_tile = _ring_stages(target) * gemm.layer.spec.stage_bytes + self.tokens // 8 * FRAGMENT_BYTES
+        return self.teams * self.warps * (gemm.branches * self.tiles * per_tile + 16)
 
-    def fits(self, gemm: Gemm, target: Target) -> bool:
-        layer, tiles = gemm.layer, gemm.runs * self.tiles
-        registers = (
-            48 + self.tokens * (tiles + 5) // 2 + 2 * gemm.runs * ceil_div(self.tiles, self.warps)
-        )  # an estimate
-        if layer.format == "fp8_block":
-            registers += self.tokens + 4 * tiles
-        if layer.format.startswith("mx") and layer.dtype == "fp16":
-            registers += 4
+    def fits(self, problem: Gemm, target: Target) -> bool:
+        layer, format, tiles = problem.layer, problem.layer.spec, problem.branches * self.tiles
+        registers = 48 + format.registers + self.tokens * (tiles + 5) // 2
+        registers += 2 * problem.branches * ceil_div(self.tiles, self.warps)  # the epilogue's
+        if format.promotion_k:
+            registers += self.tokens
+        if format.has_block_scales:
+            registers += 4 * tiles
+        if layer.dtype == "fp16":
+            registers += format.fp16_registers
         if layer.k % TILE_K:
             registers += 4
-        if get_format(layer.format).bits == 8:
-            registers += (2 if is_hopper(target) else 4) * tiles
-        if not is_hopper(target):
+        if format.bits == 8:
+            registers += (2 if target.has.tma else 4) * tiles
+        if not target.has.tma:
             registers += 12
-        if target.capability < 80:
-            registers += 6 * gemm.runs * ceil_div(self.tiles * layer.tile_bytes, 512)
+        if not target.has.cp_async:
+            registers += 6 * problem.branches * format.copies(self.tiles, 32)
         if registers > register_budget(self.teams * self.warps):
             return False
-        return self._shared_bytes(gemm, target) <= target.shared_bytes
+        return self._shared_bytes(problem, target) <= target.shared_bytes
 
-    def blocks(self, gemm: Gemm, target: Target, groups: int) -> int:
-        return min(self.units(gemm, groups), target.sms)
-
-    def program(self, gemm: Gemm, target: Target) -> Program:
-        params = asdict(self) | {"stages": _ring_stages(target), "floats": gemm.role == "down"}
+    def program(self, problem: Gemm, target: Target) -> Program:
+        params = asdict(self) | {"stages": _ring_stages(target), "floats": problem.role == "down"}
         threads = 32 * self.warps * self.teams
-        return _gemm_program("skinny", gemm, target, params, threads, self._shared_bytes(gemm, target))
+        return self._program(problem, target, params, threads, self._shared_bytes(problem, target))
+
+    def grid(self, problem: Gemm, target: Target, size: int) -> int:
+        return min(self.work_tiles(problem, size), target.sms)
 
 
 def _ring_stages(target: Target) -> int:
-    """Two keep memory busy, and more are slower. On Turing, registers hold one of the two."""
-    return 1 if target.capability < 80 else 2
+    """Two keep memory busy, and more are slower. Without cp.async, registers hold one of the two."""
+    return 2 if target.has.cp_async else 1
 
 
 @dataclass(frozen=True)
-class Tiled:
+class Tiled(MoeTiling):
     """templates/moe/tiled.cu.j2"""
 
     tokens: int
-    resident: int  # blocks per SM
+    ctas_per_sm: int
     stages: int
     step: ClassVar[int] = 32
 
     def _shared_bytes(self, gemm: Gemm) -> int:
-        return self.stages * (8 * gemm.layer.tile_bytes + 128 * self.tokens)
+        return self.stages * (8 * gemm.layer.spec.stage_bytes + 128 * self.tokens)
 
-    def fits(self, gemm: Gemm, target: Target) -> bool:
-        registers = 80 + self.tokens * 9 // 8 + 40 * (gemm.layer.format == "fp8_block")  # an estimate
-        if target.capability < 80:
-            registers += 6 * ceil_div(self._shared_bytes(gemm), 2048 * self.stages)
-        if registers > register_budget(4 * self.resident):
+    def fits(self, problem: Gemm, target: Target) -> bool:
+        format = problem.layer.spec
+        registers = 80 + format.registers + self.tokens * 9 // 8 + (40 if format.wide_promotion_k else 0)
+        if not target.has.cp_async:
+            registers += 6 * (format.copies(8, 128) + self.tokens // 16)
+        if registers > register_budget(4 * self.ctas_per_sm):
             return False
-        return self._shared_bytes(gemm) <= shared_budget(target, self.resident)
+        return self._shared_bytes(problem) <= shared_budget(target, self.ctas_per_sm)
 
-    def blocks(self, gemm: Gemm, target: Target, groups: int) -> int:
-        return groups * ceil_div(gemm.layer.tiles, 8)
+    def program(self, problem: Gemm, target: Target) -> Program:
+        return self._program(problem, target, asdict(self), 128, self._shared_bytes(problem))
 
-    def program(self, gemm: Gemm, target: Target) -> Program:
-        return _gemm_program("tiled", gemm, target, asdict(self) | {"floats": False}, 128, self._shared_bytes(gemm))
+    def grid(self, problem: Gemm, target: Target, size: int) -> int:
+        return size * ceil_div(problem.layer.tiles, 8)
 
 
 @dataclass(frozen=True)
-class Wgmma:
+class Wgmma(MoeTiling):
     """templates/moe/wgmma.cu.j2"""
 
-    groups: int  # consumer warpgroups
+    warpgroups: int  # consumers
     tokens: int
     most_stages: int = 8
     step: ClassVar[int] = 16  # between the widths of its MMAs
 
     def _stage_bytes(self, gemm: Gemm) -> int:
-        return 128 * self.tokens + 4 * self.groups * gemm.layer.tile_bytes + 400  # with padding and barriers
+        """With padding and mbarriers."""
+        return 128 * self.tokens + 4 * self.warpgroups * gemm.layer.spec.stage_bytes + 400
 
     def _stages(self, gemm: Gemm, target: Target) -> int:
-        room = target.shared_bytes - _STAGING_BYTES * self.groups
+        room = target.shared_bytes - _OUTPUT_BYTES * self.warpgroups
         return min(self.most_stages, room // self._stage_bytes(gemm))
 
     def _registers(self, gemm: Gemm) -> int:
-        """Of a consumer thread: an estimate."""
-        return 64 + self.tokens if gemm.layer.format == "fp8_block" else 48 + self.tokens // 2 + 4 * gemm.runs
+        """Of a consumer thread."""
+        if gemm.layer.spec.wide_promotion_k:
+            return 64 + self.tokens
+        return 48 + self.tokens // 2 + 4 * gemm.branches
 
     def _moved_registers(self, gemm: Gemm) -> int:
         """What a consumer thread grows to if it needs the producer's registers, else 0."""
-        if self._registers(gemm) + 8 <= register_budget(4 * self.groups + 4):
+        if self._registers(gemm) + 8 <= register_budget(4 * self.warpgroups + 4):
             return 0
-        return {2: 224, 3: 152, 4: 104}.get(self.groups, 0)
+        return {2: 224, 3: 152, 4: 104}.get(self.warpgroups, 0)
 
-    def fits(self, gemm: Gemm, target: Target) -> bool:
-        registers = self._moved_registers(gemm) or register_budget(4 * self.groups + 4)
-        return self._registers(gemm) <= registers and self._stages(gemm, target) >= 3
+    def fits(self, problem: Gemm, target: Target) -> bool:
+        registers = self._moved_registers(problem) or register_budget(4 * self.warpgroups + 4)
+        return self._registers(problem) <= registers and self._stages(problem, target) >= 3
 
-    def blocks(self, gemm: Gemm, target: Target, groups: int) -> int:
-        return min(groups * ceil_div(gemm.layer.tiles, 4 * self.groups), target.sms)
+    def program(self, problem: Gemm, target: Target) -> Program:
+        stages, widths = self._stages(problem, target), [*range(self.step, self.tokens + 1, self.step)]
+        params = asdict(self) | {"stages": stages, "widths": widths, "step": self.step}
+        params["registers"] = self._moved_registers(problem)
+        params |= {
+            "lag": int(__import__("os").environ.get("X_LAG", 0)),
+            "fence": __import__("os").environ.get("X_FENCE", "before"),
+        }
+        shared = stages * self._stage_bytes(problem) + _OUTPUT_BYTES * self.warpgroups
+        return self._program(problem, target, params, 128 * self.warpgroups + 128, shared)
 
-    def program(self, gemm: Gemm, target: Target) -> Program:
-        stages, widths = self._stages(gemm, target), [*range(self.step, self.tokens + 1, self.step)]
-        params: dict[str, Any] = {"stages": stages, "widths": widths, "step": self.step, "floats": False}
-        params["registers"] = self._moved_registers(gemm)
-        shared = stages * self._stage_bytes(gemm) + _STAGING_BYTES * self.groups
-        return _gemm_program("wgmma", gemm, target, asdict(self) | params, 128 * self.groups + 128, shared)
-
-
-Tiling = Skinny | Tiled | Wgmma
-
-
-def _gemm_program(
-    kernel: str, gemm: Gemm, target: Target, tiling: dict[str, Any], threads: int, shared_bytes: int
-) -> Program:
-    if is_hopper(target):  # an overlapped launch would put two blocks on the SMs that free up first
-        shared_bytes = max(shared_bytes, shared_budget(target, 2) + 256)
-    layer, format = gemm.layer, get_format(gemm.layer.format)
-    weights = {"bits": format.bits, "group": format.group, "tile_bytes": format.tile_bytes, "role": gemm.role}
-    label = f"{layer.format}-{layer.dtype}-{layer.n}x{layer.k}-{gemm.role}-m{tiling['tokens']}"
-    return _program(kernel, label, target, asdict(layer) | weights | tiling, "PPPPPPiII4x", threads, shared_bytes)
-
-
-def route_program(experts: int, target: Target) -> Program:
-    threads = _ROUTE_THREADS if experts <= _ROUTE_THREADS else 2 * _ROUTE_THREADS
-    each = ceil_div(experts, threads)
-    return _program("route", f"e{each * threads}", target, {"each": each}, "PPiiii", threads, 12 * each * threads + 128)
-
-
-def sum_blocks(problem: MoeProblem, tokens: int, floats: bool) -> int:
-    return tokens * ceil_div(problem.hidden, _SUM_THREADS * (4 if floats else 8))
-
-
-def sum_program(problem: MoeProblem, target: Target, floats: bool) -> Program:
-    label = f"{'fp32' if floats else problem.dtype}-{problem.dtype}-{problem.hidden}"
-    params = {"hidden": problem.hidden, "dtype": problem.dtype, "floats": floats}
-    return _program("sum", label, target, params, "PPPPqi4x", _SUM_THREADS, 0)
-
-
-def _program(
-    kernel: str, label: str, target: Target, params: dict[str, Any], fields: str, threads: int, shared_bytes: int
-) -> Program:
-    return Program(
-        name=f"moe_{kernel}",
-        label=label,
-        template=f"moe/{kernel}.cu.j2",
-        params=params | {"hopper": is_hopper(target), "threads": threads, "shared_bytes": shared_bytes},
-        target=target,
-        arguments=(_CHOICES + fields,),
-        threads=threads,
-        shared_bytes=shared_bytes,
-        pdl=is_hopper(target),
-    )
+    def grid(self, problem: Gemm, target: Target, size: int) -> int:
+        return min(size * ceil_div(problem.layer.tiles, 4 * self.warpgroups), target.sms)

@@ -44,7 +44,7 @@ class Workload:
         return [partial(torch.mm, mat2=w.T) for w in copies]
 
     def humming(self) -> list[list[Layer]]:
-        """With and without overlapped launches; empty if Humming is absent or is not compared on this format."""
+        """With and without PDL; empty if Humming is absent or is not compared on this format."""
         if self.format not in ("nvfp4", "fp8") or importlib.util.find_spec("humming") is None:
             return []
         twins = humming_layers(self.stored, self.dtype, copies_for(self.nbytes))

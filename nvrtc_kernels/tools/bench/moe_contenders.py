@@ -17,9 +17,10 @@ from ...jit.streams import current_stream
 from ...ops.gemm.problem import LinearProblem
 from ...ops.moe.op import moe
 from ...ops.moe.problem import MoeProblem
-from ...ops.moe.tilings import sum_blocks, sum_program
-from ...quant.checkpoint import Checkpoint, parse
+from ...ops.moe.programs import sum_grid, sum_program
+from ...quant.checkpoint import parse
 from ...quant.formats import ceil_div
+from ...quant.formats.codec import Checkpoint
 from ...quant.packed import TORCH_DTYPES, PackedWeight, pack_weight
 from ...quant.quantize import quantize
 from .contenders import humming_layers
@@ -90,34 +91,32 @@ class Workload:
         return [partial(run, batch.x, *self.copies[twin], ids, batch.weights) for twin, ids in batch.routings]
 
     def humming(self, batch: Batch) -> list[list[Call]]:
-        """With and without overlapped launches; empty if Humming is absent or is not compared on these formats.
+        """With and without PDL; empty if Humming is absent or is not compared on these formats.
 
         Humming has the two GEMMs, here indexed as in vLLM, and the activation. It has no sort and no weighted sum,
         so its routes are sorted before the timing, and it uses our sum.
         """
         if {self.problem.up_format, self.problem.down_format} != {"nvfp4"} or not importlib.util.find_spec("humming"):
             return []
-        return [
-            [self._humming_call(batch, *routing, overlap) for routing in batch.routings] for overlap in (False, True)
-        ]
+        return [[self._humming_call(batch, *routing, pdl) for routing in batch.routings] for pdl in (False, True)]
 
-    def _humming_call(self, batch: Batch, twin: int, ids: Tensor, overlap: bool) -> Call:
+    def _humming_call(self, batch: Batch, twin: int, ids: Tensor, pdl: bool) -> Call:
         from humming.ops import process_input
 
         problem, device = self.problem, batch.x.get_device()
         up, down = (
-            _indexed(layers[twin], ids, top_k, overlap)
+            _indexed(layers[twin], ids, top_k, pdl)
             for layers, top_k in zip(self._humming_layers, (ids.shape[1], 1), strict=True)
         )
         kind, formula = _HUMMING_ACTIVATIONS[problem.activation]
-        add_up, blocks = self._sum_kernel, sum_blocks(problem, len(ids), floats=False)
+        add_up, grid = self._sum_kernel, sum_grid(problem, len(ids), floats=False)
 
         def call() -> Tensor:
-            h = process_input(up(batch.x), activation_type=kind, activation_impl=formula, use_pdl=overlap)[0]
+            h = process_input(up(batch.x), activation_type=kind, activation_impl=formula, use_pdl=pdl)[0]
             outputs, y = down(h), torch.empty_like(batch.x)
             choices = ids.data_ptr(), False, problem.experts, batch.weights.data_ptr(), 0
             buffers = outputs.data_ptr(), y.data_ptr(), problem.hidden, ids.shape[1]
-            add_up.launch(blocks, current_stream(device), choices + buffers)
+            add_up.launch(grid, current_stream(device), choices + buffers)
             return y
 
         return call
@@ -137,7 +136,7 @@ def _expert(stack: Checkpoint, expert: int) -> Checkpoint:
     return Checkpoint(stack.format, stack.weight[expert], stack.weight_scale[expert], factor)
 
 
-def _indexed(layer: Any, ids: Tensor, top_k: int, overlap: bool) -> Callable[[Tensor], Tensor]:
+def _indexed(layer: Any, ids: Tensor, top_k: int, pdl: bool) -> Callable[[Tensor], Tensor]:
     """One of Humming's GEMMs, with the tuning that its own heuristics choose for this many routes."""
     from humming.tune import get_heuristics_config
 
@@ -158,5 +157,5 @@ def _indexed(layer: Any, ids: Tensor, top_k: int, overlap: bool) -> Callable[[Te
         top_k=top_k,
         valid_shape_m=routes,
         compute_config=json.dumps({"gemm_type": "indexed"}),
-        tuning_config=json.dumps(tuning | {"use_pdl": overlap}),
+        tuning_config=json.dumps(tuning | {"use_pdl": pdl}),
     )

@@ -42,7 +42,7 @@ def run_layers(gpu: str | None) -> dict[str, Any]:
             start = time.perf_counter()
             if gpu:
                 problem = LinearProblem(n, k, format, DTYPE_NAMES[dtype])
-                Slot(choose_tiling(problem, target, bucket_of(rows)).variant(problem, target).program).obtain()
+                Slot(choose_tiling(problem, target, bucket_of(rows)).program(problem, target)).obtain()
             y = linear(x, w).cpu()
             seconds, exact = time.perf_counter() - start, (x.double() @ dense.T).cpu()
             error, rounding = (float((result - exact).norm() / exact.norm()) for result in (y, exact.to(dtype)))

@@ -31,7 +31,7 @@ class Case:
     page_size: int = 0
     softcap: float = 0.0
     sinks: bool = False
-    sms: int = 4096  # few of them make each block take many tiles
+    sms: int = 4096  # few of them make each CTA take many tiles
     timed: bool = False
 
 
@@ -59,17 +59,17 @@ def compare(device: int) -> Iterator[Comparison]:
         options = make_options(None, False, case.window, 0, case.softcap, 1, margin, not case.timed, 4)
         kernels = plan(describe(inputs, options, None)[0], target)
         assert kernels.gated_prefill, f"{case} is not a call for the gated kernel"
-        runs = [_Run(inputs, options, tiling) for tiling in (kernels.gated_prefill, kernels.prefill)]
+        contenders = [_Contender(inputs, options, tiling) for tiling in (kernels.gated_prefill, kernels.prefill)]
         name = "{}, {}/{} heads of {}/{}".format(case.name, *case.heads, *case.dims)
-        native, portable = (partial(run.result, 0, poison=not case.timed) for run in runs)
-        # Each kernel rounds the weights and the output once, and their offsets differ.
+        native, portable = (partial(each.result, 0, poison=not case.timed) for each in contenders)
+        # Each kernel rounds the probabilities and the output once, and their offsets differ.
         yield Comparison(name, native, portable, 4 * torch.finfo(case.dtype).eps + bool(case.softcap) / 64, case.timed)
         if not case.timed:
-            native, portable = (partial(run.result, 1, poison=True) for run in runs)
+            native, portable = (partial(each.result, 1, poison=True) for each in contenders)
             yield Comparison(f"{name}: LSE", native, portable, _LSE_TOLERANCE)
 
 
-class _Run:
+class _Contender:
     def __init__(self, inputs: Inputs, options: Options, tiling: Tiling) -> None:
         self.inputs = inputs
         self.out = inputs.q.new_full((*inputs.q.shape[:-1], inputs.v.shape[-1]), torch.nan)
@@ -82,7 +82,7 @@ class _Run:
 
 
 def _inputs(case: Case, device: torch.device) -> Inputs:
-    """Later keys score higher, so the sums need rescaling. NaN follows the last key."""
+    """Later keys score higher, so the accumulators need rescaling. NaN follows the last key."""
     (heads, kv_heads), (d, dv), batch = case.heads, case.dims, len(case.keys)
     ints = partial(torch.tensor, dtype=torch.int32, device=device)
     q = (1 if case.timed else 4) * torch.randn(sum(case.queries), heads, d, device=device, dtype=case.dtype)

@@ -31,14 +31,14 @@ from tests.support.sass import disassemble
 WRONG_FIELDS = {
     "swizzle": ("kSwizzle128 = 2", "kSwizzle128 = 4"),
     "stride": ("kEightRows = 8 * 128", "kEightRows = 4 * 128"),
-    "slab distance": ("matrix_descriptor(address, 128 * slab_rows)", "matrix_descriptor(address, 64 * slab_rows)"),
+    "atom distance": ("matrix_descriptor(address, 128 * tile_rows)", "matrix_descriptor(address, 64 * tile_rows)"),
     "transposition": ("b_is_n_major << 16", "0 << 16"),
     "type": ("kType << 7", "0 << 7"),
 }
 MISSING_WAITS = {
-    "weights": ("acquire(&own.values_done, ~step % 2), store", "store"),
-    "scores": ("acquire(&block.groups[0].scores_read, step.count % 2);", ";"),
-    "stores": ("tcgen05_wait_st(), release(&own.values_ready);", "release(&own.values_ready);"),
+    "probabilities": ("acquire(&own.values_done, ~step % 2);", ""),
+    "scores": ("acquire(&cta.handovers[0].scores_read, step.count % 2);", ";"),
+    "stores": ("tcgen05_wait_st();\n      release(&own.values_ready);", "release(&own.values_ready);"),
 }
 
 
@@ -56,7 +56,7 @@ def planting(right, wrong):
 
 
 def rising(case):
-    """Later keys score higher, so offsets keep moving and the sums need correcting."""
+    """Later keys score higher, so offsets keep moving and the accumulators need correcting."""
     for kv in case.kv:
         kv[..., : case.dims[0]] *= torch.linspace(0.05, 1.5, len(kv), device=case.device).view(-1, 1, 1)
     return case
@@ -89,7 +89,7 @@ def test_cubins_hold_the_instructions_and_fit(problem, arch):
 def test_a_plan_too_large_for_tensor_memory_does_not_compile():
     program = gated_program(AttentionProblem(8, 8, 64, 128))
     with pytest.raises(nk.CompileError, match="tensor memory is too small"):
-        Slot(replace(program, params={**program.params, "value_dim": 192, "shared_bytes": 232_448})).obtain()
+        Slot(replace(program, params={**program.params, "value_dim": 192}, shared_bytes=232_448)).obtain()
 
 
 def test_descriptors_are_the_isas():
@@ -109,10 +109,7 @@ def test_descriptors_are_the_isas():
 
     def check(dtype, edit=lambda source: source):
         program = gated_program(AttentionProblem(8, 8, 128, 128, dtype))
-        parts = [
-            render(replace(program, template=f"{name}.cu.j2"))
-            for name in ("common/types", "attention/tcgen05_descriptors")
-        ]
+        parts = [render(replace(program, template="attention/tcgen05_descriptors.cu.j2"))]
         parts += [f"static_assert({call} == {value});" for call, value in known[dtype].items()]
         compile_source(edit("\n".join([*parts, 'extern "C" __global__ void probe() {}'])), "probe", program.target)
 
@@ -189,7 +186,7 @@ def test_grid_on_hopper(dims, heads):
     ],
     ids=str,
 )
-def test_many_tiles_per_block_on_hopper(arch, dims, layout, dtype, options):
+def test_many_tiles_per_cta_on_hopper(arch, dims, layout, dtype, options):
     with as_sm100(arch, sms=3):
         for lengths, spread in product((RAGGED, ([300], [500])), (1, 6)):
             rising(Case(*lengths, (4, 2), dims, layout, dtype, "cuda", options, spread=spread)).verify(num_splits=1)

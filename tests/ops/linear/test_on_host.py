@@ -24,7 +24,7 @@ CASES = [
     ("sm_90a", "nvfp4", "bf16", 72, 1808, (1, 13), Skinny(3, 16, 4, 2, 2, 1)),
     ("sm_90a", "fp8", "bf16", 41, 80, (5,), Skinny(1, 8, 2, 3, 3, 1)),
     ("sm_90a", "mxfp8", "bf16", 40, 480, (40,), Skinny(2, 32, 2, 1, 2, 1, True)),
-    ("sm_90a", "nvfp4", "fp16", 137, 464, (17, 40), Wgmma(2, 32, split=3)),
+    ("sm_90a", "nvfp4", "fp16", 137, 464, (17, 40), Wgmma(2, 32, split_k=3)),
     ("sm_90a", "nvfp4", "bf16", 264, 336, (35,), Wgmma(2, 16, persistent=True, most_stages=3)),
     ("sm_90a", "fp8", "bf16", 136, 272, (40,), Wgmma(1, 16, persistent=True, most_stages=3)),
     ("sm_90a", "fp8_block", "bf16", 150, 272, (20,), Wgmma(1, 16, most_stages=3)),

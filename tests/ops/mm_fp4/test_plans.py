@@ -38,7 +38,7 @@ def test_every_call_gets_a_prewarmed_kernel_and_invariant_ones_share_a_split_of_
     tilings.append(choose_tiling(invariant, target, rows, native))
     assert all(tiling.program(plain, target) in built for tiling in tilings)
     assert tilings[0].tokens >= min(rows, 32)
-    assert len({(tiling.teams, tiling.cluster, tiling.native) for tiling in tilings[1:]}) == 1
+    assert len({(tiling.warpgroups, tiling.cluster, tiling.native) for tiling in tilings[1:]}) == 1
 
 
 def built_well(program):

@@ -64,7 +64,7 @@ def test_batch_invariant_bits_and_a_call_in_several_passes(folder, monkeypatch):
     x, (ids, weights) = torch.randn(19, 144).bfloat16(), random_routes(19, 2, 5, absent=0.1)
     x[18], ids[18], weights[18] = x[3], ids[3], weights[3]
     monkeypatch.setattr(runner_module, "tokens_per_pass", lambda problem, tokens, top_k: min(tokens, 18))
-    monkeypatch.setattr(runner_module, "_ROUTES_PER_BLOCK", 8)
+    monkeypatch.setattr(runner_module, "_ROUTES_PER_CTA", 8)
     y = run_on_host(folder, "sm_90a", layer, x, ids, weights)
     layer.check(y, x, ids, weights)
     assert y[3].any() and torch.equal(y[18], y[3])

@@ -17,6 +17,7 @@
 
 #define __constant__
 #define __device__
+#define __forceinline__ inline
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)

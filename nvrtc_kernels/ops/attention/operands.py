@@ -1,0 +1,60 @@
+"""The argument structs of the kernels in templates/attention/."""
+
+from ...jit.structs import Field, PrepackedStruct, Struct
+
+_STRIDES = Struct(
+    "Strides",
+    Field("i64", "outer", "between sequences or pages; all three are in bytes"),
+    Field("i64", "token"),
+    Field("i64", "head"),
+)
+
+# Each call gives the addresses. The `shared` fields are packed once for each kind of call.
+OPERANDS = PrepackedStruct(
+    "Operands",
+    Field("const u8*", "q", "the rows of q, k, v and qv are 16-byte aligned"),
+    Field("const u8*", "k"),
+    Field("const u8*", "v"),
+    Field("const u8*", "qv"),
+    Field("const int*", "q_starts", "each pointer from here to `sinks` may be null"),
+    Field("const int*", "k_starts"),
+    Field("const int*", "q_lengths"),
+    Field("const int*", "k_lengths"),
+    Field("const int*", "pages"),
+    Field("const float*", "descales", "of q, k and v", shape=(3,)),
+    Field("const void*", "sinks"),
+    Field("u8*", "out"),
+    Field("u8*", "lse", "may be null"),
+    Field("u8*", "scratch", "the partial results of split-KV, or the counter of work tiles, or null"),
+    shared=(
+        *(Field(_STRIDES, f"{tensor}_strides") for tensor in ("q", "k", "v", "qv", "out", "lse")),
+        Field("i64", "descale_strides", "between sequences and between KV heads, in elements", shape=(3, 2)),
+        Field("i64", "pages_stride", "between sequences, in elements"),
+        Field("int", "batch"),
+        Field("int", "most_queries", "that one sequence can have"),
+        Field("int", "most_keys"),
+        Field("int", "left", "the window; an unbounded side is 2^30"),
+        Field("int", "right"),
+        Field("int", "chunk", "attention_chunk, or 0"),
+        Field("int", "section_keys", "how many keys of one head fill a section's share of L2"),
+        Field("int", "float_sinks", "whether the sinks are fp32 rather than 16-bit"),
+        Field("float", "scale"),
+        Field("float", "softcap"),
+    ),
+)
+
+
+def _view(name: str, pointer: str) -> Struct:
+    strides = Field("i64", "token_stride", "both strides are in elements"), Field("i64", "head_stride")
+    return Struct(name, Field(pointer, "data"), *strides)
+
+
+MERGE_OPERANDS = Struct(
+    "Operands",
+    Field(_view("PartView", "const u16*"), "parts", shape=(2,)),
+    Field(_view("OutView", "u16*"), "out"),
+    Field(_view("LseView", "const float*"), "lses", shape=(2,)),
+    Field("float*", "lse", "dense"),
+    Field("i64", "rows", "tokens times heads"),
+    Field("int", "heads"),
+)

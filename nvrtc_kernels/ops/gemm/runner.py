@@ -1,0 +1,46 @@
+"""What the runners of every GEMM have in common."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ...jit import driver
+from ...jit.launch import Kernel
+from ...jit.program import Program
+from ...jit.request import Request
+from ...jit.target import Target
+
+Problem = TypeVar("Problem")
+Launch = TypeVar("Launch")
+_REMEMBERED_SIZES = 1024
+
+
+class GemmRunner(Generic[Problem, Launch]):
+    """Each kernel is planned and loaded when a call first needs it."""
+
+    op: ClassVar[str]  # its name in specs
+
+    def __init__(self, problem: Problem, device: int) -> None:
+        self.problem, self.device = problem, device
+        self.target = driver.device_target(device)
+        self._kernels: dict[Hashable, Kernel] = {}
+        self._by_size: dict[Any, Launch] = {}
+
+    def _load(self, key: Hashable, program: Callable[[Problem, Target], Program]) -> Kernel:
+        if key not in self._kernels:
+            request = Request(self.op, self.problem, self.target)
+            self._kernels[key] = Kernel(program(self.problem, self.target), self.device, request)
+        return self._kernels[key]
+
+    def _remember(self, size: Hashable, launch: Launch) -> Launch:
+        if len(self._by_size) >= _REMEMBERED_SIZES:
+            self._by_size.clear()
+        self._by_size[size] = launch
+        return launch
+
+
+def bias_addresses(bias: Tensor) -> tuple[int, int]:
+    """For an operand struct's float_bias and narrow_bias."""
+    return (bias.data_ptr(), 0) if bias.dtype is torch.float32 else (0, bias.data_ptr())
