@@ -11,7 +11,7 @@ from nvrtc_kernels.checkpoints.presets import PRESETS
 from nvrtc_kernels.jit import settings
 from nvrtc_kernels.jit.target import GPUS
 from nvrtc_kernels.models.layers import Layer, Listing
-from nvrtc_kernels.quant.formats import FORMATS
+from nvrtc_kernels.quant.formats import FORMAT_NAMES
 from nvrtc_kernels.warmup.prewarm import Job, PrewarmReport, choose_targets, model_listing
 from nvrtc_kernels.warmup.problems import Serving
 from nvrtc_kernels.warmup.spec import read_spec
@@ -36,9 +36,7 @@ def prewarm(
     expert_parallel: Annotated[
         bool, typer.Option("--expert-parallel", "--ep", help="Ranks hold whole experts.")
     ] = False,
-    format: Annotated[
-        str | None, typer.Option(help=f"{', '.join(FORMATS)}. Default: the model's own, or nvfp4.")
-    ] = None,
+    format: Annotated[str | None, typer.Option(help=f"{FORMAT_NAMES}. Default: the model's own, or nvfp4.")] = None,
     dtype: Annotated[list[str] | None, typer.Option(help="bf16 or fp16. Default: bf16, and fp16 on Turing.")] = None,
     ops: Annotated[
         list[str] | None,

@@ -9,9 +9,9 @@ from .json_files import field, strings
 from .names import Rules
 from .sources import Source
 
-# Names match exactly: NVFP4_AWQ and W4A8_NVFP4_FP8 are other formats.
 # The formats of compressed-tensors' float weights, by their bits and their group size.
 _FLOAT_GROUPS = {(4, 16): "nvfp4", (8, 0): "fp8", (4, 32): "mxfp4", (8, 32): "mxfp8"}
+# Names match exactly: NVFP4_AWQ and W4A8_NVFP4_FP8 are other formats.
 _ALGORITHMS = {
     "NVFP4": "nvfp4",
     "W4A16_NVFP4": "nvfp4",
@@ -23,6 +23,7 @@ _ALGORITHMS = {
     "W4A16_MXFP4": "mxfp4",
     "MXFP8": "mxfp8",
 }
+MODELOPT_FORMATS = tuple(dict.fromkeys(_ALGORITHMS.values()))
 # The algorithms that leave activations in 16 bits, by format.
 WEIGHT_ONLY = {"nvfp4": "W4A16_NVFP4", "fp8_block": "FP8_PB_WO", "mxfp4": "W4A16_MXFP4"}
 

@@ -61,13 +61,18 @@ class Tiles(Storage):
         weight, scale = self.tiles.new_empty(*rows, k * format.bits // 8), factors["weight_scale"]
         if format.group:
             scale = scale.new_empty(*rows, k // format.group)
+        zero_point = torch.empty_like(scale, dtype=torch.uint8) if format.has_zero_point else None
         for part in parts(self.shape):
             recoded = self._recoded(part)
             weight[part] = recoded.codes
-            if format.group:
+            if format.fields:
                 exponents = factors["exponents"][part] if "exponents" in factors else None
-                scale[part] = codec.restore(recoded._replace(exponents=exponents)).scales
-        return Checkpoint(format, weight, scale, None)
+                restored = codec.restore(recoded._replace(exponents=exponents))
+                if format.group:
+                    scale[part] = restored.scales
+                if zero_point is not None and restored.zero_points is not None:
+                    zero_point[part] = restored.zero_points
+        return Checkpoint(format, weight, scale, None, zero_point)
 
     def decode(self, part: Part) -> Tensor:
         """In float64: a part's weights as a kernel sums them, before its epilogue."""

@@ -42,10 +42,11 @@ class PackedWeight:
     def _allocate(
         self, n: int, k: int, format: str, dtype: torch.dtype, device: torch.device, experts: int, inputs: InputFormat
     ) -> "PackedWeight":
-        self._n, self._k, self._format, self._dtype = n, k, format, dtype
+        spec = get_format(format, k)
+        self._n, self._k, self._format, self._dtype = n, k, spec.name, dtype
         self._experts = experts  # 0 unless it is a stack
         self._inputs, self._op_format = inputs, inputs.op_format or self._format
-        tiles, scales = _LAYOUTS[inputs].sizes(get_format(format), self.shape)
+        tiles, scales = _LAYOUTS[inputs].sizes(spec, self.shape)
         self._tiles = torch.zeros(tiles, dtype=torch.uint8, device=device)
         self._scales = torch.zeros(scales, dtype=torch.float32, device=device)
         self._factors: Factors = {}  # on the CPU
@@ -67,7 +68,8 @@ class PackedWeight:
 
     @property
     def format(self) -> str:
-        return self._format
+        """For a format with variants, the name that they share."""
+        return get_format(self._format).family or self._format
 
     @property
     def dtype(self) -> torch.dtype:
@@ -101,12 +103,13 @@ class PackedWeight:
         global_scale: Scale | None = None,
         *,
         input_scale: Scale | None = None,
+        zero_point: torch.Tensor | None = None,
     ) -> "PackedWeight":
         """Reloads at the same addresses, so captured graphs see the new values. A refused reload changes nothing.
 
         A weight that was packed with an `input_scale` keeps it, unless another is given.
         """
-        stored = parse(weight, weight_scale, global_scale, self._format)
+        stored = parse(weight, weight_scale, global_scale, self._format, zero_point)
         if (stored.shape, stored.format.name) != (self.shape, self._format):
             raise ValueError(
                 f"cannot load a weight of shape {list(stored.shape)} and format {stored.format.name} "
@@ -153,6 +156,8 @@ class PackedWeight:
         stored = self._checkpoint()
         # Plain pickle cannot read torch's 8-bit floats back, so codes and scales stay bytes.
         fields = stored.weight, stored.weight_scale, stored.global_scale, self._format, self._dtype
+        if stored.zero_point is not None:
+            return _unpickle, (3, *fields, self._input_scale(), stored.zero_point)
         return _unpickle, (2, *fields, self._input_scale()) if self._inputs.has_input_scale else (1, *fields)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedWeight":
@@ -166,13 +171,17 @@ class PackedWeight:
 
 
 def _unpickle(version: int, *fields: Any) -> PackedWeight:
-    """Saved files name this function, so it keeps its name and its module. Format 2 adds the input_scale."""
-    if version not in (1, 2):
-        raise ValueError(f"this weight was saved in format {version}; this release reads formats 1 and 2")
-    weight, weight_scale, global_scale, format, dtype = fields[:5]
+    """Saved files name this function, so it keeps its name and its module.
+
+    Format 2 adds the input_scale, and format 3 the zero_point. A weight is saved in the oldest format that holds it.
+    """
+    if version not in (1, 2, 3):
+        raise ValueError(f"this weight was saved in format {version}; this release reads formats 1 to 3")
+    weight, weight_scale, global_scale, format, dtype, input_scale, zero_point = (*fields, None, None)[:7]
     weight = weight.view(codec_of(get_format(format)).code_dtypes[0])
-    input_scale = fields[5] if version == 2 else None
-    return pack_weight(weight, weight_scale, global_scale, format, dtype=dtype, input_scale=input_scale)
+    return pack_weight(
+        weight, weight_scale, global_scale, format, dtype=dtype, input_scale=input_scale, zero_point=zero_point
+    )
 
 
 def pack_weight(
@@ -183,25 +192,27 @@ def pack_weight(
     *,
     dtype: torch.dtype = torch.bfloat16,
     input_scale: Scale | None = None,
+    zero_point: torch.Tensor | None = None,
 ) -> PackedWeight:
     """Packs an [N, K] weight, given as a checkpoint stores it, on the weight's device, for activations of `dtype`.
 
     Every scale multiplies. `global_scale` is a scalar or one value per row, which keeps fused shards exact.
     With an `input_scale`, nk.linear quantises its activations to NVFP4 too.
+    Integer weights are (code - zero_point) * weight_scale. Without a `zero_point`, it is the middle code.
 
     An [E, N, K] stack of experts, for nk.moe, has every tensor stacked. Its `global_scale`, and the `weight_scale` of
     "fp8", is a scalar, [E] (per expert), [E, 2] (per half: the gate rows, then the up rows) or [E, N] (per row).
     """
     if dtype not in DTYPE_NAMES:
         raise TypeError(f"dtype is that of the activations and must be torch.bfloat16 or torch.float16, not {dtype!r}")
-    stored = parse(weight, weight_scale, global_scale, format)
+    stored = parse(weight, weight_scale, global_scale, format, zero_point)
     inputs = SIXTEEN_BITS if input_scale is None else calibrated_inputs(stored.format.name)
     checked = None if input_scale is None else parse_input_scale(input_scale, stored)
     experts, n, k = (0, *stored.shape)[-3:]
-    packed = object.__new__(PackedWeight)
-    return packed._allocate(n, k, stored.format.name, dtype, stored.weight.device, experts, inputs)._fill(
-        stored, checked
+    packed = object.__new__(PackedWeight)._allocate(
+        n, k, stored.format.name, dtype, stored.weight.device, experts, inputs
     )
+    return packed._fill(stored, checked)
 
 
 def require_packed(w: object, name: str = "w") -> None:

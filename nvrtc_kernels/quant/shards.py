@@ -1,20 +1,22 @@
 """Fusing and cutting weights in a checkpoint's layout. Every weight keeps its exact value."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .checkpoint import parse
-from .formats import get_format
+from .formats import ceil_div, get_format
 from .formats.checks import spelled
 from .formats.codec import Checkpoint, codec_of
 from .formats.parts import block_grid, per_row
 from .packed import Scale
 
-Shard = tuple[Tensor, Tensor, Tensor | None]  # weight, weight_scale and global_scale
+Shard = tuple[Any, ...]  # weight, weight_scale and global_scale; and zero_point, if there is one
 GivenShard = Sequence[Scale | None]
 
 
@@ -33,7 +35,7 @@ def fuse_shards(shards: Sequence[GivenShard], format: str = "nvfp4", *, name: st
     """Joins the rows of weights that share an input, such as q, k and v. Each row keeps its own shard's scales.
 
     A shard, and the result, is (weight, weight_scale, global_scale) as pack_weight takes them, for a weight or a stack
-    of experts. Errors start with `name`.
+    of experts. A zero_point comes fourth. Errors start with `name`.
     """
     with naming(name):
         if not isinstance(shards, list | tuple) or not shards:
@@ -42,15 +44,17 @@ def fuse_shards(shards: Sequence[GivenShard], format: str = "nvfp4", *, name: st
         for index, shard in enumerate(shards):
             with naming(f"shard {index}"):
                 parts.append(_parse(shard, format))
-        if len({(*each.shape[:-2], each.shape[-1], each.format, each.weight.device) for each in parts}) > 1:
+        if len({(*each.shape[:-2], each.shape[-1], each.format.block, each.weight.device) for each in parts}) > 1:
             listed = ", ".join(f"{spelled(each.shape)} {each.format.name} on {each.weight.device}" for each in parts)
             raise ValueError(f"shards may differ only in N, but they are {listed}")
         if len({each.global_scale is None for each in parts}) > 1:
             raise ValueError("some shards have a global_scale and others lack it")
+        if len({each.zero_point is None for each in parts}) > 1:
+            raise ValueError("some shards have a zero_point and others lack it")
         for index, each in enumerate(parts[:-1]):
             if (rows := each.shape[-2]) % (block := _block(each, "N")):
                 raise ValueError(f"shard {index} has {rows} rows and so ends inside a scale block of {block}")
-        return _join([_spread(each) for each in parts], len(parts[0].shape) - 2).tensors()
+        return _join([_spread(each) for each in parts], len(parts[0].shape) - 2).all_tensors()
 
 
 def cut_shard(
@@ -66,7 +70,7 @@ def cut_shard(
     """One rank's part of (weight, weight_scale, global_scale), cut along `dim` of [N, K] or [E, N, K].
 
     `sections` are the sizes of what was fused along that dimension, such as gate and up; each is cut on its own. The
-    result shares no memory with the whole. Errors start with `name`.
+    result shares no memory with the whole. A zero_point comes fourth. Errors start with `name`.
     """
     with naming(name):
         stored = _spread(_parse(whole, format))
@@ -89,25 +93,26 @@ def cut_shard(
             step = length // ranks
             _check_cut(stored, axis, step, [start, *([step] if ranks > 1 else [])])
             pieces.append(_narrow(stored, dim, start + rank * step, step))
-        return _join(pieces, dim).tensors()
+        return _join(pieces, dim).all_tensors()
 
 
 def _parse(shard: GivenShard, format: str) -> Checkpoint:
-    if not isinstance(shard, list | tuple) or len(shard) not in (2, 3):
+    if not isinstance(shard, list | tuple) or len(shard) not in (2, 3, 4):
         raise TypeError(f"expected (weight, weight_scale, global_scale), not {type(shard).__name__}")
     if len(shard) == 2 and codec_of(get_format(format)).has_global_scale:
         raise ValueError("its global_scale is missing; give None if it has none")
-    return parse(shard[0], shard[1], shard[2] if shard[2:] else None, format)
+    weight, weight_scale, global_scale, zero_point = (*shard, None, None)[:4]
+    return parse(weight, weight_scale, global_scale, format, zero_point)
 
 
 def _spread(stored: Checkpoint) -> Checkpoint:
     """With scales whose dimensions are the weight's leading ones."""
     shape, scale, factor = stored.shape, stored.weight_scale, stored.global_scale
-    if stored.format.has_row_scales:
+    if stored.format.has_row_scales and not stored.format.family:  # in a family, rows keep their one column of scales
         scale = per_row(scale, shape)
     elif stored.format.has_block_scales:
         scale = scale.reshape(*shape[:-2], *block_grid(*shape[-2:]))
-    return Checkpoint(stored.format, stored.weight, scale, None if factor is None else per_row(factor, shape))
+    return replace(stored, weight_scale=scale, global_scale=None if factor is None else per_row(factor, shape))
 
 
 def _block(stored: Checkpoint, axis: str) -> int:
@@ -124,21 +129,27 @@ def _check_cut(stored: Checkpoint, axis: str, step: int, places: list[int]) -> N
         raise ValueError(f"K = {step} per rank is no multiple of {format.k_multiple}, which {format.name} needs")
 
 
+def _map(parts: list[Checkpoint], dim: int, change: Callable[[list[Tensor], int], Tensor]) -> Checkpoint:
+    """Changes each tensor that runs along `dim`. `change` is also told how many weights share one of its entries."""
+    first = parts[0]
+    axis, format = "ENK"[dim - len(first.shape)], first.format
+    scale_unit = 0 if axis == "K" and format.has_row_scales else _block(first, axis)
+    units = {
+        "weight": 8 // format.bits if axis == "K" else 1,
+        "weight_scale": scale_unit,
+        "global_scale": int(axis != "K"),
+        "zero_point": scale_unit,
+    }
+    changed: dict[str, Any] = {}
+    for name, unit in units.items():
+        if (tensors := [getattr(each, name) for each in parts])[0] is not None:
+            changed[name] = change(tensors, unit) if unit else torch.cat(tensors[:1])
+    return replace(first, **changed)
+
+
 def _narrow(stored: Checkpoint, dim: int, start: int, length: int) -> Checkpoint:
-    axis = "ENK"[dim - len(stored.shape)]
-
-    def narrow(tensor: Tensor, unit: int) -> Tensor:
-        return tensor.narrow(dim, start // unit, -(-length // unit)) if dim < tensor.dim() else tensor
-
-    weight = narrow(stored.weight, 8 // stored.format.bits if axis == "K" else 1)
-    factor = None if stored.global_scale is None else narrow(stored.global_scale, 1)
-    return Checkpoint(stored.format, weight, narrow(stored.weight_scale, _block(stored, axis)), factor)
+    return _map([stored], dim, lambda tensors, unit: tensors[0].narrow(dim, start // unit, ceil_div(length, unit)))
 
 
 def _join(parts: list[Checkpoint], dim: int) -> Checkpoint:
-    def join(tensors: list[Tensor]) -> Tensor:
-        return torch.cat(tensors, dim) if dim < tensors[0].dim() else torch.cat(tensors[:1])
-
-    factors = [each.global_scale for each in parts if each.global_scale is not None]
-    weight, scale = join([each.weight for each in parts]), join([each.weight_scale for each in parts])
-    return Checkpoint(parts[0].format, weight, scale, join(factors) if factors else None)
+    return _map(parts, dim, lambda tensors, _: torch.cat(tensors, dim))

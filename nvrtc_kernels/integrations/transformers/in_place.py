@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ...checkpoints.names import Rules, canonical
+from ...checkpoints.schemes import MODELOPT_FORMATS
+from ...errors import UnsupportedError
 from ...ops.linear.module import QuantLinear
 from ...quant.formats import FP8_BLOCK, check_shape, get_format
 from ...quant.packed import DTYPE_NAMES, PackedWeight, pack_weight
@@ -73,10 +75,10 @@ def _choose(model: Any, format: str | Mapping[str, str], exclude: Iterable[str])
     if isinstance(format, Mapping):
         for pattern in format:
             matches(pattern)
-        listed = Rules({pattern: get_format(name).name for pattern, name in format.items()})
+        listed = Rules({pattern: _savable(name) for pattern, name in format.items()})
         chosen = {path: name for path in candidates if (name := listed.get(canonical(path)))}
     else:
-        head, name = model.get_output_embeddings(), get_format(format).name
+        head, name = model.get_output_embeddings(), _savable(format)
         chosen = {
             path: name
             for path in candidates
@@ -85,6 +87,15 @@ def _choose(model: Any, format: str | Mapping[str, str], exclude: Iterable[str])
         }
     excluded = {path for pattern in exclude for path in matches(pattern)}
     return {path: name for path, name in chosen.items() if path not in excluded}
+
+
+def _savable(format: str) -> str:
+    """The model becomes a ModelOpt checkpoint, which must have an algorithm for the format."""
+    if get_format(format).name not in MODELOPT_FORMATS:
+        raise UnsupportedError(
+            f"quantize_model writes ModelOpt's formats ({', '.join(MODELOPT_FORMATS)}), not {format}"
+        )
+    return format
 
 
 def _weights(module: Any) -> list[Tensor]:

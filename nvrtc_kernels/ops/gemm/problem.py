@@ -14,7 +14,8 @@ class LinearProblem:
     batch_invariant: bool = False
 
     def __post_init__(self) -> None:
-        check_shape(self.n, self.k, get_format(self.format))
+        object.__setattr__(self, "format", get_format(self.format, self.k).name)
+        check_shape(self.n, self.k, self.spec)
         check_dtype(self.dtype)
         check_flag("batch_invariant", self.batch_invariant)
 

@@ -1,15 +1,18 @@
 """nk.QuantLinear."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...quant.formats import get_format
+from ...quant.formats.codec import codec_of
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix
 from .op import linear
 
-_STATE_NAMES = ("weight", "weight_scale", "weight_scale_2", "input_scale")
+_STATE_NAMES = ("weight", "weight_scale", "weight_scale_2", "input_scale", "weight_zero_point")
 
 
 class QuantLinear(nn.Module):
@@ -47,7 +50,8 @@ class QuantLinear(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        tensors = *self.weight._checkpoint().tensors(), self.weight._input_scale()
+        stored = self.weight._checkpoint()
+        tensors = *stored.tensors(), self.weight._input_scale(), stored.zero_point
         for name, tensor in zip(_STATE_NAMES, tensors, strict=True):
             if tensor is not None:
                 destination[prefix + name] = tensor
@@ -63,23 +67,29 @@ class QuantLinear(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        ours = [prefix + name for name in _STATE_NAMES]
-        rest = {key: value for key, value in state_dict.items() if key not in ours}
+        w = self.weight
+        format = get_format(w._format)
+        keys = {name: prefix + name for name in _STATE_NAMES[: 4 + codec_of(format).takes_zero_point]}
+        rest = {key: value for key, value in state_dict.items() if key not in keys.values()}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         # Where activations stay 16-bit, a checkpoint's input_scale has no use.
-        needed = (
-            ours[: 3 if "global_scale" in self.weight._factors else 2] + ours[3:] * self.weight._inputs.has_input_scale
-        )
+        has = True, True, "global_scale" in w._factors, w._inputs.has_input_scale, format.has_zero_point
+        needed = list(compress(keys.values(), has))
         if absent := [key for key in needed if key not in state_dict]:
             missing_keys.extend(absent)
             if len(absent) < len(needed):
                 error_msgs.append(f"{prefix}weight loads only together with its scales; missing: {', '.join(absent)}")
             return
-        w, weight = self.weight, state_dict[ours[0]]
+        given: dict[str, Any] = {name: state_dict.get(key) for name, key in keys.items()}
         if w.device.type == "meta" and local_metadata.get("assign_to_params_buffers"):
-            w = w._unloaded(w.dtype, weight.device)
+            w = w._unloaded(w.dtype, given["weight"].device)
         try:
-            input_scale = state_dict[ours[3]] if w._inputs.has_input_scale else None
-            self.weight = w.copy_(weight, state_dict[ours[1]], state_dict.get(ours[2]), input_scale=input_scale)
+            self.weight = w.copy_(
+                given["weight"],
+                given["weight_scale"],
+                given["weight_scale_2"],
+                input_scale=given["input_scale"] if w._inputs.has_input_scale else None,
+                zero_point=given.get("weight_zero_point"),
+            )
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix}weight: {error}")

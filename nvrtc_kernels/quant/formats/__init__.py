@@ -33,6 +33,9 @@ class Format:
     wide_promotion_k: int = 0  # in the others
     registers: int = 0  # that its decoder needs, beyond those of the simplest one
     fp16_registers: int = 0  # and further ones for fp16 activations, in the experts' skinny kernel
+    has_zero_point: bool = False  # one for each scale, in the last field
+    family: str = ""  # the name that it shares with variants, which a weight's tensors tell apart
+    whole_row: str = ""  # its variant with one scale for each row
 
     @property
     def has_block_scales(self) -> bool:
@@ -97,10 +100,17 @@ FORMATS = {
 }
 
 
-def get_format(name: str) -> Format:
-    if not isinstance(name, str) or name not in FORMATS:
-        raise ValueError(f"unknown format {name!r}; known: {', '.join(FORMATS)}")
-    return FORMATS[name]
+# Where there are no tensors to look at, a family's name stands for its first variant.
+_BY_NAME = {format.family or format.name: format for format in reversed(FORMATS.values())} | FORMATS
+FORMAT_NAMES = ", ".join(dict.fromkeys(format.family or format.name for format in FORMATS.values()))
+
+
+def get_format(name: str, k: int | None = None) -> Format:
+    """A group as long as `k` is a whole row, so that such a weight has the same kernels under either name."""
+    if not isinstance(name, str) or name not in _BY_NAME:
+        raise ValueError(f"unknown format {name!r}; known: {FORMAT_NAMES}")
+    format = _BY_NAME[name]
+    return FORMATS[format.whole_row] if format.whole_row and k == format.group else format
 
 
 def check_dtype(dtype: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ class Rows(NamedTuple):
 
     codes: Tensor
     scales: Tensor
+    zero_points: Tensor | None = None
 
 
 class Recoded(NamedTuple):
@@ -41,6 +42,7 @@ class Checkpoint:
     weight: Tensor  # uint8 [N, K * bits / 8]
     weight_scale: Tensor  # as the codec's parse() left it
     global_scale: Tensor | None  # float32, in its stored shape
+    zero_point: Tensor | None = None  # uint8, of weight_scale's shape
 
     @property
     def shape(self) -> Shape:
@@ -51,6 +53,10 @@ class Checkpoint:
         codec = codec_of(self.format)
         return self.weight.view(codec.code_dtypes[0]), codec.typed(self.weight_scale), self.global_scale
 
+    def all_tensors(self) -> tuple[Any, ...]:
+        """tensors(), and then the zero point if there is one."""
+        return self.tensors() if self.zero_point is None else (*self.tensors(), self.zero_point)
+
     def rows(self, part: Part, device: torch.device) -> Rows:
         if self.format.has_block_scales:
             scales = rows_of_blocks(self.weight_scale, self.shape, part)
@@ -58,7 +64,8 @@ class Checkpoint:
             scales = per_row(self.weight_scale, self.shape)[part][..., None]
         else:
             scales = self.weight_scale[part]
-        return Rows(self.weight[part].to(device), scales.to(device))
+        zero_points = None if self.zero_point is None else self.zero_point[part].to(device)
+        return Rows(self.weight[part].to(device), scales.to(device), zero_points)
 
     def dequantize(self) -> Tensor:
         """float32: code * (scale * global scale), bracketed as ModelOpt does."""
@@ -79,9 +86,14 @@ class Codec(ABC):
 
     code_dtypes: tuple[torch.dtype, ...]  # that `weight` may have; a checkpoint's comes first
     has_global_scale = False  # whether its checkpoints do; any weight may be given one
+    takes_zero_point = False  # whether a variant of the format has one
 
     def __init__(self, format: Format) -> None:
         self.format = format
+
+    def variant(self, name: str, shape: Shape, weight_scale: object, zero_point: object) -> Format:
+        """The member of its family that a caller's tensors belong to. `name` is what the caller asked for."""
+        return self.format
 
     @abstractmethod
     def parse(self, codes: Tensor, shape: Shape, weight_scale: object) -> Checkpoint:
