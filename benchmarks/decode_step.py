@@ -13,7 +13,8 @@ import torch
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.ops.gemm.problem import LinearProblem
-from nvrtc_kernels.tools.bench.contenders import Workload, humming_layers, relative_error
+from nvrtc_kernels.tools.bench import humming
+from nvrtc_kernels.tools.bench.contenders import Workload, relative_error
 from nvrtc_kernels.tools.bench.floor import floor_us
 from nvrtc_kernels.tools.bench.timing import graph_us
 
@@ -28,7 +29,7 @@ def measure(rows: tuple[int, ...] = (1, 9)) -> list[dict[str, object]]:
     floor = sum(count * floor_us(works[problem].nbytes) for problem, count in Counter(STEP).items())
     contenders = {"ours": [[partial(nk.linear, w=copy.deepcopy(works[problem].packed)) for problem in STEP]]}
     if importlib.util.find_spec("humming"):
-        peers = {each: humming_layers(works[each].stored, torch.bfloat16, n) for each, n in Counter(STEP).items()}
+        peers = {each: humming.layers(works[each].stored, torch.bfloat16, n) for each, n in Counter(STEP).items()}
         layers = [peers[problem].pop() for problem in STEP]
         contenders["humming"] = [layers, [partial(layer, use_pdl=True) for layer in layers]]
     cells = []

@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from ..errors import UnsupportedError
 from ..quant.formats import FORMATS
-from ..quant.shards import Shard
+from ..quant.formats.codec import Shard
 from .headers import Header, quantised_layers, read_header
 from .names import canonical
 from .schemes import read_scheme

@@ -19,7 +19,7 @@ def parse(
     if codes.device.type not in ("cpu", "cuda"):
         raise ValueError(f"weight must be on a CPU or CUDA device, not {codes.device}")
     shape = *codes.shape[:-1], codes.shape[-1] * 8 // codec.format.bits
-    if zero_point is not None and not codec.takes_zero_point:
+    if zero_point is not None and not codec.format.with_zero_point:
         raise ValueError(f"a zero_point was given, but {format_name} weights have none")
     format = codec.variant(format_name, shape, weight_scale, zero_point)
     check_shape(shape[-2], shape[-1], format)

@@ -177,7 +177,8 @@ def _unpickle(version: int, *fields: Any) -> PackedWeight:
     """
     if version not in (1, 2, 3):
         raise ValueError(f"this weight was saved in format {version}; this release reads formats 1 to 3")
-    weight, weight_scale, global_scale, format, dtype, input_scale, zero_point = (*fields, None, None)[:7]
+    weight, weight_scale, global_scale, format, dtype = fields[:5]
+    input_scale, zero_point = (*fields[5:], None, None)[:2]
     weight = weight.view(codec_of(get_format(format)).code_dtypes[0])
     return pack_weight(
         weight, weight_scale, global_scale, format, dtype=dtype, input_scale=input_scale, zero_point=zero_point

@@ -1,10 +1,10 @@
 """Fusing and cutting weights in a checkpoint's layout. Every weight keeps its exact value."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -12,11 +12,10 @@ from torch import Tensor
 from .checkpoint import parse
 from .formats import ceil_div, get_format
 from .formats.checks import spelled
-from .formats.codec import Checkpoint, codec_of
+from .formats.codec import Checkpoint, Shard, ShardWithZeroPoint, codec_of
 from .formats.parts import block_grid, per_row
 from .packed import Scale
 
-Shard = tuple[Any, ...]  # weight, weight_scale and global_scale; and zero_point, if there is one
 GivenShard = Sequence[Scale | None]
 
 
@@ -31,7 +30,13 @@ def naming(name: str) -> Iterator[None]:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
 
 
-def fuse_shards(shards: Sequence[GivenShard], format: str = "nvfp4", *, name: str = "") -> Shard:
+@overload
+def fuse_shards(  # type: ignore[overload-overlap]
+    shards: Sequence[ShardWithZeroPoint], format: str, *, name: str = ""
+) -> ShardWithZeroPoint: ...
+@overload
+def fuse_shards(shards: Sequence[GivenShard], format: str = "nvfp4", *, name: str = "") -> Shard: ...
+def fuse_shards(shards: Sequence[GivenShard], format: str = "nvfp4", *, name: str = "") -> Shard | ShardWithZeroPoint:
     """Joins the rows of weights that share an input, such as q, k and v. Each row keeps its own shard's scales.
 
     A shard, and the result, is (weight, weight_scale, global_scale) as pack_weight takes them, for a weight or a stack
@@ -57,7 +62,15 @@ def fuse_shards(shards: Sequence[GivenShard], format: str = "nvfp4", *, name: st
         return _join([_spread(each) for each in parts], len(parts[0].shape) - 2).all_tensors()
 
 
+@overload
 def cut_shard(
+    whole: ShardWithZeroPoint, format: str, *, dim: int, rank: int, ranks: int, **options: Any
+) -> ShardWithZeroPoint: ...
+@overload
+def cut_shard(
+    whole: GivenShard, format: str = "nvfp4", *, dim: int, rank: int, ranks: int, **options: Any
+) -> Shard: ...
+def cut_shard(  # type: ignore[misc]
     whole: GivenShard,
     format: str = "nvfp4",
     *,
@@ -66,7 +79,7 @@ def cut_shard(
     ranks: int,
     sections: Sequence[int] | None = None,
     name: str = "",
-) -> Shard:
+) -> Shard | ShardWithZeroPoint:
     """One rank's part of (weight, weight_scale, global_scale), cut along `dim` of [N, K] or [E, N, K].
 
     `sections` are the sizes of what was fused along that dimension, such as gate and up; each is cut on its own. The
@@ -129,27 +142,28 @@ def _check_cut(stored: Checkpoint, axis: str, step: int, places: list[int]) -> N
         raise ValueError(f"K = {step} per rank is no multiple of {format.k_multiple}, which {format.name} needs")
 
 
-def _map(parts: list[Checkpoint], dim: int, change: Callable[[list[Tensor], int], Tensor]) -> Checkpoint:
-    """Changes each tensor that runs along `dim`. `change` is also told how many weights share one of its entries."""
-    first = parts[0]
-    axis, format = "ENK"[dim - len(first.shape)], first.format
-    scale_unit = 0 if axis == "K" and format.has_row_scales else _block(first, axis)
-    units = {
-        "weight": 8 // format.bits if axis == "K" else 1,
-        "weight_scale": scale_unit,
-        "global_scale": int(axis != "K"),
-        "zero_point": scale_unit,
-    }
-    changed: dict[str, Any] = {}
-    for name, unit in units.items():
-        if (tensors := [getattr(each, name) for each in parts])[0] is not None:
-            changed[name] = change(tensors, unit) if unit else torch.cat(tensors[:1])
-    return replace(first, **changed)
+def _unit(stored: Checkpoint, name: str, dim: int) -> int:
+    """How many weights along `dim` share an entry of this tensor, or 0 if the tensor does not run along it."""
+    axis, format = "ENK"[dim - len(stored.shape)], stored.format
+    if name == "weight":
+        return 8 // format.bits if axis == "K" else 1
+    if name == "global_scale":
+        return int(axis != "K")
+    return 0 if axis == "K" and format.has_row_scales else _block(stored, axis)
 
 
 def _narrow(stored: Checkpoint, dim: int, start: int, length: int) -> Checkpoint:
-    return _map([stored], dim, lambda tensors, unit: tensors[0].narrow(dim, start // unit, ceil_div(length, unit)))
+    def narrow(name: str, tensor: Tensor) -> Tensor:
+        unit = _unit(stored, name, dim)
+        return tensor.narrow(dim, start // unit, ceil_div(length, unit)) if unit else tensor
+
+    return stored.map(narrow)
 
 
 def _join(parts: list[Checkpoint], dim: int) -> Checkpoint:
-    return _map(parts, dim, lambda tensors, _: torch.cat(tensors, dim))
+    def join(name: str, first: Tensor) -> Tensor:
+        if _unit(parts[0], name, dim):
+            return torch.cat([getattr(each, name) for each in parts], dim)
+        return first.clone(memory_format=torch.contiguous_format)
+
+    return parts[0].map(join)

@@ -1,13 +1,15 @@
 """Random checkpoints and their exact values, from the formats' definitions. Shares no code with the library."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.quant import formats as registry
 
-FORMATS = ["nvfp4", "fp8", "fp8_block", "mxfp4", "mxfp8"]
+FORMATS = list(registry.FORMATS)  # only the names: a format that this file cannot make and evaluate fails every test
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 FP32_LOSS = 2**-19  # what a tensor core's sum may lose, relative to the sum of its terms' sizes
 
@@ -23,35 +25,60 @@ E2M1 = torch.tensor([minifloat(code, 2, 1) for code in range(16)], dtype=torch.f
 E4M3 = torch.tensor([minifloat(code, 4, 3) for code in range(256)], dtype=torch.float64)
 
 
+def integer_parts(format):
+    """(bits, the group or 0 for a row, whether it has zero points, whether its scales are fp32), or None."""
+    found = re.fullmatch(r"int(4|8)_(?:g(\d+)|row)(_zp)?(_f32)?", format)
+    return found and (int(found[1]), int(found[2] or 0), bool(found[3]), bool(found[4]))
+
+
+def k_multiple(format):
+    return (parts[1] or 16) if (parts := integer_parts(format)) else 32 if "mx" in format else 16
+
+
+def k_for(format, k):
+    """The first K from `k` on that the format allows."""
+    return k + -k % k_multiple(format)
+
+
+def pack(tensors, format, **options):
+    """A zero point comes fourth."""
+    return nk.pack_weight(*tensors[:3], format, zero_point=tensors[3] if tensors[3:] else None, **options)
+
+
 @dataclass
 class Weight:
     format: str
     weight: torch.Tensor
     weight_scale: torch.Tensor
     global_scale: torch.Tensor | None = None
+    zero_point: torch.Tensor | None = None
 
     @property
     def tensors(self):
-        return self.weight, self.weight_scale, self.global_scale
+        zero_point = () if self.zero_point is None else (self.zero_point,)
+        return self.weight, self.weight_scale, self.global_scale, *zero_point
 
     def pack(self, dtype=torch.bfloat16):
-        return nk.pack_weight(*self.tensors, self.format, dtype=dtype)
+        return pack(self.tensors, self.format, dtype=dtype)
 
     def exact(self):
         stored, device = self.weight.view(torch.uint8).long(), self.weight.device
-        if "fp4" in self.format:
-            values = E2M1.to(device)[torch.stack([stored % 16, stored // 16], 2).flatten(1)]
-        else:
-            values = E4M3.to(device)[stored]
+        if "4" in self.format[:5]:
+            stored = torch.stack([stored % 16, stored // 16], 2).flatten(1)
+        values = (E2M1 if "fp4" in self.format else E4M3).to(device)[stored]
         n, k = values.shape
         scale = self.weight_scale
-        if self.format == "nvfp4":
+        if parts := integer_parts(self.format):
+            zero = 2 ** (parts[0] - 1) if self.zero_point is None else self.zero_point.long()[..., None]
+            values = ((stored.view(n, scale.shape[1], -1) - zero) * scale.double()[..., None]).view(n, k)
+        elif self.format == "nvfp4":
             values *= E4M3.to(device)[scale.view(torch.uint8).long()].repeat_interleave(16, 1)
         elif self.format == "fp8":
             values *= scale.reshape(-1, 1)
         elif self.format == "fp8_block":
             values *= scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:n, :k]
         else:
+            assert self.format in ("mxfp4", "mxfp8")
             values *= torch.exp2(scale.double() - 127).repeat_interleave(32, 1)
         return values if self.global_scale is None else values * self.global_scale.reshape(-1, 1)
 
@@ -69,6 +96,12 @@ def random_weight(n, k, format, device="cpu"):
     def floats(*shape):
         return (torch.rand(shape, device=device) + 0.5) / (100 * k**0.5)
 
+    if parts := integer_parts(format):
+        bits, group, has_zero_point, fp32 = parts
+        groups = k // (group or k)
+        scales = floats(n, groups) * 2 ** (9 - bits) * (2.0 * integers(0, 2, n, groups) - 1) * 8
+        zero_point = integers(0, 2**bits, n, groups) if has_zero_point else None
+        return Weight(format, integers(0, 256, n, k * bits // 8), scales if fp32 else scales.half(), None, zero_point)
     if "fp4" in format:
         codes = integers(0, 256, n, k // 2)
     else:
@@ -94,7 +127,7 @@ class Experts:
     def pack(self, dtype=torch.bfloat16, experts=None):
         """More `experts` than it has repeat them, so that expert i is number i % len(self.ups)."""
         stacks = ([each[i % len(each)] for i in range(experts or len(each))] for each in (self.ups, self.downs))
-        return tuple(nk.pack_weight(*stacked(each), each[0].format, dtype=dtype) for each in stacks)
+        return tuple(pack(stacked(each), each[0].format, dtype=dtype) for each in stacks)
 
     def terms(self, x, ids, weights):
         """[tokens, top_k, H]: each route's weighted output with only its activation rounded; and its uncertainty."""

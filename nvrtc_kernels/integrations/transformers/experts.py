@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from ...ops.moe.op import moe
 from ...quant.formats import FORMATS
+from ...quant.formats.codec import Shard
 from ...quant.formats.parts import block_grid
 from ...quant.packed import DTYPE_NAMES, PackedWeight
-from ...quant.shards import Shard
 
 # The layers of one expert that each of transformers' stacked parameters holds, by ModelOpt's names.
 LEAVES = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}

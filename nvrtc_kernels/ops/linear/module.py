@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from ...quant.formats import get_format
-from ...quant.formats.codec import codec_of
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix
 from .op import linear
 
@@ -69,7 +68,7 @@ class QuantLinear(nn.Module):
     ) -> None:
         w = self.weight
         format = get_format(w._format)
-        keys = {name: prefix + name for name in _STATE_NAMES[: 4 + codec_of(format).takes_zero_point]}
+        keys = {name: prefix + name for name in _STATE_NAMES[: 4 + bool(format.with_zero_point)]}
         rest = {key: value for key, value in state_dict.items() if key not in keys.values()}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         # Where activations stay 16-bit, a checkpoint's input_scale has no use.

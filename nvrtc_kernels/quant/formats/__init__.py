@@ -3,7 +3,9 @@
 A format is an entry of FORMATS, a module of this package with its codec, and a decoder in templates/gemm/formats.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 # Weights are packed in tiles of TILE_N rows by TILE_K columns; layout.py describes a tile's bytes.
 TILE_N = 16
@@ -36,6 +38,7 @@ class Format:
     has_zero_point: bool = False  # one for each scale, in the last field
     family: str = ""  # the name that it shares with variants, which a weight's tensors tell apart
     whole_row: str = ""  # its variant with one scale for each row
+    with_zero_point: str = ""  # its variant that has them
 
     @property
     def has_block_scales(self) -> bool:
@@ -88,6 +91,27 @@ class Format:
         return sum(ceil_div(tiles * size, 16 * threads) for size in sizes)
 
 
+def _integers(bits: int) -> Iterator[Format]:
+    """int4_g128, int4_g128_zp, int4_g128_f32 and so on: the group, then whether it has zero points and fp32 scales."""
+    family = f"int{bits}"
+    for group, zero_point, wide in product((128, 64, 32, WHOLE_ROW), (False, True), (False, True)):
+        if group or not wide:  # a row's scale is always fp32, and lies outside the fields
+            stem = f"{family}_g{group}" if group else f"{family}_row"
+            yield Format(
+                stem + "_zp" * zero_point + "_f32" * wide,
+                bits,
+                "integer",
+                (1, group),
+                (4 if wide else 2,) * bool(group) + (1,) * zero_point,
+                promotion_k=min(group, TILE_K),
+                registers=4 * (bool(group) + zero_point + (group == 32)),
+                has_zero_point=zero_point,
+                family=family,
+                whole_row=f"{family}_row" + "_zp" * zero_point,
+                with_zero_point=f"{stem}_zp" + "_f32" * wide,
+            )
+
+
 FORMATS = {
     format.name: format
     for format in (
@@ -96,6 +120,8 @@ FORMATS = {
         Format("fp8_block", 8, "fp8", (FP8_BLOCK, FP8_BLOCK), promotion_k=64, wide_promotion_k=64),
         Format("mxfp4", 4, "mx", (1, 32), (1,), fp16_registers=4),
         Format("mxfp8", 8, "mx", (1, 32), (1,), fp16_registers=4),
+        *_integers(4),
+        *_integers(8),
     )
 }
 

@@ -1,8 +1,8 @@
 """What each format's module implements, and the checkpoint's tensors that it works on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from .parts import Part, Shape, parts, per_row, per_weight, row_slices, rows_of_
 # For each pair of codes that a word decodes to: where the first code's bits lie, lowest first. The second code's lie 16
 # further round the word.
 CodeBits = tuple[tuple[int, ...], ...]
+Shard = tuple[Tensor, Tensor, Tensor | None]  # weight, weight_scale and global_scale
+ShardWithZeroPoint = tuple[Tensor, Tensor, Tensor | None, Tensor]
 
 
 class Rows(NamedTuple):
@@ -48,14 +50,21 @@ class Checkpoint:
     def shape(self) -> Shape:
         return *self.weight.shape[:-1], self.weight.shape[-1] * 8 // self.format.bits
 
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+    def tensors(self) -> Shard:
         """With the dtypes that ModelOpt writes."""
         codec = codec_of(self.format)
         return self.weight.view(codec.code_dtypes[0]), codec.typed(self.weight_scale), self.global_scale
 
-    def all_tensors(self) -> tuple[Any, ...]:
+    def all_tensors(self) -> Shard | ShardWithZeroPoint:
         """tensors(), and then the zero point if there is one."""
         return self.tensors() if self.zero_point is None else (*self.tensors(), self.zero_point)
+
+    def map(self, change: Callable[[str, Tensor], Tensor]) -> "Checkpoint":
+        """Replaces each tensor that it has. `change` is given the tensor's name too."""
+        changed: dict[str, Any] = {
+            name: change(name, each) for name, each in vars(self).items() if torch.is_tensor(each)
+        }
+        return replace(self, **changed)
 
     def rows(self, part: Part, device: torch.device) -> Rows:
         if self.format.has_block_scales:
@@ -86,7 +95,6 @@ class Codec(ABC):
 
     code_dtypes: tuple[torch.dtype, ...]  # that `weight` may have; a checkpoint's comes first
     has_global_scale = False  # whether its checkpoints do; any weight may be given one
-    takes_zero_point = False  # whether a variant of the format has one
 
     def __init__(self, format: Format) -> None:
         self.format = format

@@ -1,18 +1,18 @@
 """One random weight, and each library's way to multiply by it. Every call has its own copy of the weight."""
 
 import copy
-import importlib.util
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...ops.gemm.problem import LinearProblem
 from ...ops.linear.op import linear
+from ...quant.formats.codec import Checkpoint
 from ...quant.packed import TORCH_DTYPES, PackedWeight, dequantize, pack_weight
-from ...quant.quantize import quantize
+from ...quant.quantize import quantized
+from . import humming
 from .timing import copies_for
 
 Layer = Callable[[Tensor], Tensor]
@@ -20,11 +20,10 @@ Layer = Callable[[Tensor], Tensor]
 
 class Workload:
     def __init__(self, problem: LinearProblem) -> None:
-        self.n, self.k, self.format = n, k, format = problem.n, problem.k, problem.format
+        self.n, self.k = n, k = problem.n, problem.k
         self.dtype = dtype = TORCH_DTYPES[problem.dtype]
-        self.stored = quantize(torch.randn(n, k, dtype=dtype, device="cuda").mul_(k**-0.5), format)
-        self.nbytes = self.stored[0].nbytes + self.stored[1].nbytes
-        self.packed = pack_weight(*self.stored, format, dtype=dtype)
+        self.stored = quantized(torch.randn(n, k, dtype=dtype, device="cuda").mul_(k**-0.5), problem.spec)
+        self.nbytes, self.packed = stored_bytes(self.stored), packed(self.stored, dtype)
         self.dense = dequantize(self.packed)
 
     def inputs(self, rows: int) -> tuple[Tensor, Tensor]:
@@ -45,38 +44,20 @@ class Workload:
 
     def humming(self) -> list[list[Layer]]:
         """With and without PDL; empty if Humming is absent or is not compared on this format."""
-        if self.format not in ("nvfp4", "fp8") or importlib.util.find_spec("humming") is None:
+        if not humming.serves(self.stored.format):
             return []
-        twins = humming_layers(self.stored, self.dtype, copies_for(self.nbytes))
-        return [twins, [partial(twin, use_pdl=True) for twin in twins]]
+        twins = humming.layers(self.stored, self.dtype, copies_for(self.nbytes))
+        return [twins, [humming.with_pdl(twin) for twin in twins]]
 
 
-def humming_layers(
-    stored: tuple[Tensor, Tensor, Tensor | None], dtype: torch.dtype, copies: int, pad_n: int = 256
-) -> list[Any]:
-    """Copies of an NVFP4 or FP8 weight, or of a stack of them, as Humming's layers."""
-    from humming.layer import HummingLayer
+def stored_bytes(stored: Checkpoint) -> int:
+    """What a kernel must read. Checkpoints pack zero points as tightly as codes."""
+    zero_points = 0 if stored.zero_point is None else stored.zero_point.numel() * stored.format.bits // 8
+    return stored.weight.nbytes + stored.weight_scale.nbytes + zero_points
 
-    weight, scale, global_scale = stored
-    config = {"quant_method": "fp8"} if global_scale is None else {"quant_method": "modelopt", "quant_algo": "nvfp4"}
-    layer = HummingLayer(
-        shape_n=weight.shape[-2],
-        shape_k=weight.shape[-1] * (1 if global_scale is None else 2),
-        num_experts=len(weight) if weight.dim() == 3 else None,
-        weight_config=config,
-        torch_dtype=dtype,
-        pad_n_to_multiple=pad_n,
-        pad_k_to_multiple=128,
-    ).cuda()
-    layer.weight.data.copy_(weight)
-    layer.weight_scale.data.copy_(scale)
-    if global_scale is not None:
-        layer.weight_scale_2.data.copy_(global_scale)
-    layer.transform()
-    twins = [copy.copy(layer) for _ in range(copies)]
-    for twin in twins:
-        twin._parameters, twin._buffers = copy.deepcopy((layer._parameters, layer._buffers))
-    return twins
+
+def packed(stored: Checkpoint, dtype: torch.dtype) -> PackedWeight:
+    return pack_weight(*stored.tensors(), stored.format.name, dtype=dtype, zero_point=stored.zero_point)
 
 
 def relative_error(y: Tensor, exact: Tensor) -> float:

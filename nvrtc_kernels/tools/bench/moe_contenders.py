@@ -1,8 +1,6 @@
 """One random layer of experts, and each library's way to run it."""
 
 import copy
-import importlib.util
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,12 +16,12 @@ from ...ops.gemm.problem import LinearProblem
 from ...ops.moe.op import moe
 from ...ops.moe.problem import MoeProblem
 from ...ops.moe.programs import sum_grid, sum_program
-from ...quant.checkpoint import parse
 from ...quant.formats import ceil_div
 from ...quant.formats.codec import Checkpoint
-from ...quant.packed import TORCH_DTYPES, PackedWeight, pack_weight
-from ...quant.quantize import quantize
-from .contenders import humming_layers
+from ...quant.packed import TORCH_DTYPES, PackedWeight
+from ...quant.quantize import quantized
+from . import humming
+from .contenders import packed, stored_bytes
 from .timing import ROTATED_BYTES, copies_for
 
 Call = Callable[[], Tensor]
@@ -48,18 +46,16 @@ class Workload:
         self.problem = problem
         self.dtype = TORCH_DTYPES[problem.dtype]
         self.stored = self._random_stack(problem.up), self._random_stack(problem.down)
-        self.nbytes = sum(stack.weight.nbytes + stack.weight_scale.nbytes for stack in self.stored)
-        packed = [pack_weight(*stack.tensors(), stack.format.name, dtype=self.dtype) for stack in self.stored]
+        self.nbytes = sum(map(stored_bytes, self.stored))
+        first = [packed(stack, self.dtype) for stack in self.stored]
         count = 1 if self.nbytes >= ROTATED_BYTES else min(copies_for(self.nbytes), _MOST_CALLS)
-        self.copies: list[list[PackedWeight]] = [packed, *(copy.deepcopy(packed) for _ in range(count - 1))]
+        self.copies: list[list[PackedWeight]] = [first, *(copy.deepcopy(first) for _ in range(count - 1))]
 
     def _random_stack(self, layer: LinearProblem) -> Checkpoint:
         """A few different experts, repeated."""
         dense = torch.randn(min(7, self.problem.experts), layer.n, layer.k, dtype=self.dtype, device="cuda")
         which = torch.arange(self.problem.experts, device="cuda") % len(dense)
-        tensors = quantize(dense.mul_(layer.k**-0.5), layer.format)
-        weight, scale, factor = (None if tensor is None else tensor[which] for tensor in tensors)
-        return parse(weight, scale, factor, layer.format)
+        return quantized(dense.mul_(layer.k**-0.5), layer.spec).map(lambda _, tensor: tensor[which])
 
     def batch(self, tokens: int, top_k: int) -> Batch:
         """Each token chooses its experts uniformly."""
@@ -96,7 +92,7 @@ class Workload:
         Humming has the two GEMMs, here indexed as in vLLM, and the activation. It has no sort and no weighted sum,
         so its routes are sorted before the timing, and it uses our sum.
         """
-        if {self.problem.up_format, self.problem.down_format} != {"nvfp4"} or not importlib.util.find_spec("humming"):
+        if not all(stack.format.bits == 4 and humming.serves(stack.format) for stack in self.stored):
             return []
         return [[self._humming_call(batch, *routing, pdl) for routing in batch.routings] for pdl in (False, True)]
 
@@ -105,7 +101,7 @@ class Workload:
 
         problem, device = self.problem, batch.x.get_device()
         up, down = (
-            _indexed(layers[twin], ids, top_k, pdl)
+            humming.indexed(layers[twin], ids, top_k, pdl)
             for layers, top_k in zip(self._humming_layers, (ids.shape[1], 1), strict=True)
         )
         kind, formula = _HUMMING_ACTIVATIONS[problem.activation]
@@ -128,34 +124,8 @@ class Workload:
     @cached_property
     def _humming_layers(self) -> list[list[Any]]:
         """The copies of the first GEMM's layer, and of the second's."""
-        return [humming_layers(stack.tensors(), self.dtype, len(self.copies), pad_n=128) for stack in self.stored]
+        return [humming.layers(stack, self.dtype, len(self.copies), pad_n=128) for stack in self.stored]
 
 
 def _expert(stack: Checkpoint, expert: int) -> Checkpoint:
-    factor = None if stack.global_scale is None else stack.global_scale[expert]
-    return Checkpoint(stack.format, stack.weight[expert], stack.weight_scale[expert], factor)
-
-
-def _indexed(layer: Any, ids: Tensor, top_k: int, pdl: bool) -> Callable[[Tensor], Tensor]:
-    """One of Humming's GEMMs, with the tuning that its own heuristics choose for this many routes."""
-    from humming.tune import get_heuristics_config
-
-    routes, ranges = ids.numel(), get_heuristics_config(layer.humming_config, gemm_type="indexed")
-    tuning = next(tuning for above, most, tuning in ranges if above < routes <= most)
-    size = tuning["block_shape"][0]
-    experts, order = ids.flatten().long().sort(stable=True)
-    counts = experts.bincount(minlength=layer.num_experts)
-    blocks = (counts + size - 1) // size
-    gaps = blocks * size - counts
-    sorted_ids = ids.new_full((int(blocks.sum()) * size,), routes)
-    sorted_ids[torch.arange(routes, device=ids.device) + (gaps.cumsum(0) - gaps)[experts]] = order.int()
-    return partial(
-        layer,
-        sorted_ids=sorted_ids,
-        expert_ids=torch.repeat_interleave(blocks).int(),
-        num_tokens_padded=ids.new_tensor(len(sorted_ids)),
-        top_k=top_k,
-        valid_shape_m=routes,
-        compute_config=json.dumps({"gemm_type": "indexed"}),
-        tuning_config=json.dumps(tuning | {"use_pdl": pdl}),
-    )
+    return stack.map(lambda _, tensor: tensor[expert])
