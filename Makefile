@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The torch that development uses. The package itself accepts 2.11 or later.
 TORCH ?= torch==2.13.0
+# The oldest NVRTC that the package accepts, which is the one that torch brings. Later ones accept more.
+NVRTC ?= nvidia-cuda-nvrtc==13.0.88
 # Where test-engines installs the engines: about 5 GB.
 ENGINES ?= .venv-engines
 
@@ -35,7 +37,7 @@ sanitize: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet '$(TORCH)' '$(NVRTC)' --editable '.[dev]'
 	touch $@
 
 $(ENGINES)/.ready: pyproject.toml tests/engines/environment.sh

@@ -53,11 +53,14 @@ from nvrtc_kernels.warmup.problems import Serving, attention_problems, caches_of
 
 ROWS = (1, 9, 17, 33, 64, 100, 256, 640, 4096)
 COMPILED_GPUS = ("t4", "a100", "rtx4090", "h100", "b200", "rtx-pro-6000")
+# Of the formats that have variants, these have every decoder path between them.
+_VARIANTS = ("int4_g128", "int4_g32_zp", "int8_g64_f32", "int8_row_zp")
+SAMPLED_FORMATS = [name for name, format in FORMATS.items() if not format.family or name in _VARIANTS]
 Request = tuple[str, Any, str]  # an op, its problem and a GPU's name
 
 
 def preset_requests() -> Iterator[Request]:
-    for preset, format in product(PRESETS, FORMATS):
+    for preset, format in product(PRESETS, SAMPLED_FORMATS):
         listing = model_listing(preset, [1, 4], False, format, [])
         for gpu in GPUS:
             options = Serving(batch_invariant=True), gpu_target(gpu)
@@ -77,13 +80,14 @@ def compiled_requests() -> Iterator[Request]:
     """Real and ragged shapes. Off Hopper, formats and GPUs take turns at them."""
     for index, gpu in enumerate(COMPILED_GPUS):
         dtype = "fp16" if gpu == "t4" else "bf16"
-        for format in FORMATS:
-            turn = index + len(format)
+        for format in SAMPLED_FORMATS:
+            turn, step = index + len(format), FORMATS[format].k_multiple
+            hidden, width, k = (size + -size % step for size in (2720, 672, 4128))
             if turn % 2 or gpu == "h100":
                 yield "linear", LinearProblem(34816, 5120, format, dtype), gpu
-                yield "moe", MoeProblem(512, 2720, 672, format, format, "relu2", "fp16"), gpu
+                yield "moe", MoeProblem(512, hidden, width, format, format, "relu2", "fp16"), gpu
             if turn % 2 == 0 or gpu == "h100":
-                yield "linear", LinearProblem(4641, 4128, format, "fp16"), gpu
+                yield "linear", LinearProblem(4641, k, format, "fp16"), gpu
                 yield "moe", MoeProblem(128, 2048, 768, format, format, "swiglu", dtype), gpu
         for n, k in (34816, 5120), (5120, 17408), (1352, 656):
             yield "mm_fp4", MmFp4Problem(n, k, dtype), gpu
