@@ -31,7 +31,7 @@ def measure(rows: tuple[int, ...] = (1, 9)) -> list[dict[str, object]]:
     if importlib.util.find_spec("humming"):
         peers = {each: humming.layers(works[each].stored, torch.bfloat16, n) for each, n in Counter(STEP).items()}
         layers = [peers[problem].pop() for problem in STEP]
-        contenders["humming"] = [layers, [humming.with_pdl(layer) for layer in layers]]
+        contenders["humming"] = [[humming.dense(layer, pdl) for layer in layers] for pdl in (False, True)]
     cells = []
     for m in rows:
         inputs = {problem: work.inputs(m) for problem, work in works.items()}

@@ -47,7 +47,7 @@ class Workload:
         if not humming.serves(self.stored.format):
             return []
         twins = humming.layers(self.stored, self.dtype, copies_for(self.nbytes))
-        return [twins, [humming.with_pdl(twin) for twin in twins]]
+        return [[humming.dense(twin, pdl) for twin in twins] for pdl in (False, True)]
 
 
 def stored_bytes(stored: Checkpoint) -> int:

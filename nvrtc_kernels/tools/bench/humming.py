@@ -66,15 +66,15 @@ def _awq_words(codes: Tensor) -> Tensor:
     return (mixed[..., 0::2] | mixed[..., 1::2] << 4).contiguous().view(torch.int32)
 
 
-def with_pdl(layer: Any) -> Callable[[Tensor], Tensor]:
+def dense(layer: Any, pdl: bool) -> Callable[[Tensor], Tensor]:
     """A dense layer's GEMM uses PDL only if its tuning says so. The rest of the tuning is Humming's own choice."""
     from humming.tune import get_heuristics_config
 
     @cache
     def tuning(rows: int) -> str:
-        return json.dumps([[0, rows, get_heuristics_config(layer.humming_config, rows) | {"use_pdl": True}]])
+        return json.dumps([[0, rows, get_heuristics_config(layer.humming_config, rows) | {"use_pdl": pdl}]])
 
-    return lambda x: layer(x, tuning_config=tuning(len(x)), use_pdl=True)
+    return lambda x: layer(x, tuning_config=tuning(len(x)), use_pdl=pdl)
 
 
 def indexed(layer: Any, ids: Tensor, top_k: int, pdl: bool) -> Callable[[Tensor], Tensor]:
