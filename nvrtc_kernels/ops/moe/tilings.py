@@ -167,10 +167,6 @@ class Wgmma(MoeTiling):
         stages, widths = self._stages(problem, target), [*range(self.step, self.tokens + 1, self.step)]
         params = asdict(self) | {"stages": stages, "widths": widths, "step": self.step}
         params["registers"] = self._moved_registers(problem)
-        params |= {
-            "lag": int(__import__("os").environ.get("X_LAG", 0)),
-            "fence": __import__("os").environ.get("X_FENCE", "before"),
-        }
         shared = stages * self._stage_bytes(problem) + _OUTPUT_BYTES * self.warpgroups
         return self._program(problem, target, params, 128 * self.warpgroups + 128, shared)
 
