@@ -8,13 +8,17 @@ NVRTC ?= nvidia-cuda-nvrtc==13.0.88
 # Where test-engines installs the engines: about 5 GB.
 ENGINES ?= .venv-engines
 
-.PHONY: demo test test-engines lint bench sanitize
+.PHONY: demo test test-full test-engines lint bench sanitize
 
 demo: $(VENV)/.ready
 	$(BIN)/nvrtc-kernels demo
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# Builds every format for every architecture, where `test` covers them pairwise.
+test-full:
+	TEST_EVERY_PAIR=1 $(MAKE) test
 
 test-engines: $(ENGINES)/.ready
 	$(ENGINES)/bin/pytest -q tests/engines --ignore tests/engines/test_sglang_layers.py

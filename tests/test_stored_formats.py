@@ -11,6 +11,7 @@ from nvrtc_kernels.jit.bundle import import_bundle
 from nvrtc_kernels.ops.registry import OPS
 from nvrtc_kernels.warmup.prewarm import Job
 from nvrtc_kernels.warmup.spec import read_spec
+from tests.support.oracle import random_weight
 from tests.support.paths import GOLDEN, STORED
 from tests.support.processes import get
 
@@ -52,3 +53,20 @@ def test_state_dict_layout_1(layer):
 def test_pickled_weight_format_1():
     w = torch.load(STORED / "weight-1.pt", weights_only=False)
     assert torch.equal(nk.dequantize(w), load_file(GOLDEN / "modelopt_nvfp4_edge.safetensors")["dequant_f32"])
+
+
+def test_pickled_weight_format_3():
+    w = torch.load(STORED / "weight-3.pt", weights_only=False)
+    assert torch.equal(
+        nk.dequantize(w), load_file(STORED / "state-dict-1-integers.safetensors")["dequantized.int4_g128_zp"]
+    )
+
+
+@pytest.mark.parametrize("format", ["int4_g128_zp", "int8_row"])
+def test_state_dict_layout_1_of_integers(format):
+    tensors = load_file(STORED / "state-dict-1-integers.safetensors")
+    state = {key.partition(".")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{format}.")}
+    module = nk.QuantLinear(random_weight(8, 256, format).pack())
+    module.load_state_dict(state)
+    assert torch.equal(nk.dequantize(module.weight), tensors[f"dequantized.{format}"])
+    assert save(module.state_dict()) == save(state)

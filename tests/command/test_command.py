@@ -178,7 +178,7 @@ def test_doctor_gives_a_fix_for_each_problem(empty_cache, monkeypatch):
         ("prewarm --shape 64x72 --gpu h100", "multiple of 16"),
         ("prewarm --shape 99999999x64 --gpu h100", "N must be from 1"),
         ("prewarm --shape 64x64 --gpu h300", "known: t4"),
-        ("prewarm --shape 64x64 --gpu h100 --format int4", "unknown format"),
+        ("prewarm --shape 64x64 --gpu h100 --format int3", "unknown format"),
         ("prewarm --shape 64x64 --gpu h100 --dtype fp32", "dtype"),
         ("prewarm --shape 64x64 --gpu h100 --tp 2", "--tp"),
         ("prewarm --shape 64x64 --arch sm_121a", "--sms"),

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import nvrtc_kernels as nk
 from nvrtc_kernels.integrations.transformers import quantize_model, set_batch_invariant
 from nvrtc_kernels.integrations.transformers.experts import QuantExperts
-from tests.support.oracle import FORMATS
+from tests.support.oracle import FORMATS, integer_parts
 from tests.support.paths import GOLDEN, ROOT
 from tests.support.twins import assert_same_to_rounding, edited, error_of, load, logits_of, tiny, write_twin
 
@@ -307,7 +307,14 @@ def test_verifying_9_and_18_tokens_gives_the_bits_of_one_at_a_time(name, device,
             assert torch.equal(module(*(tensor[:rows] for tensor in inputs)), alone[:rows])
 
 
-@pytest.mark.parametrize("format", FORMATS)
+def test_integer_formats_are_refused_because_modelopts_layout_cannot_hold_them():
+    model = tiny("qwen2")
+    with pytest.raises(nk.UnsupportedError, match="int4"):
+        quantize_model(model, "int4")
+    assert not ours(model)
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if not integer_parts(format)])
 def test_a_model_quantised_in_place_is_saved_as_a_checkpoint(format, device, dtype, tmp_path):
     model = tiny("mixtral", dtype, num_local_experts=4, tie_word_embeddings=True).to(device)
     routes = {}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import nvrtc_kernels as nk
-from tests.support.oracle import DTYPES, FORMATS, Weight, random_weight, stacked
+from tests.support.oracle import DTYPES, FORMATS, Weight, integer_parts, k_for, k_multiple, pack, random_weight, stacked
 from tests.support.paths import GOLDEN
 
 VECTORS = [
@@ -63,19 +63,18 @@ def test_quantize_gives_modelopts_bytes(vector, device):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_an_all_zero_weight_stays_zero(format):
-    w = nk.pack_weight(*nk.quantize(torch.zeros(5, 64), format), format)
-    assert torch.equal(nk.dequantize(w), torch.zeros(5, 64))
+    assert torch.equal(nk.dequantize(pack(nk.quantize(torch.zeros(5, 256), format), format)), torch.zeros(5, 256))
 
 
 @given(st.integers(1, 300), st.integers(1, 9), st.sampled_from(FORMATS), st.sampled_from(list(DTYPES.values())))
 def test_packing_keeps_every_value(n, blocks, format, dtype):
-    stored = random_weight(n, blocks * (32 if "mx" in format else 16), format)
+    stored = random_weight(n, blocks * k_multiple(format), format)
     torch.testing.assert_close(nk.dequantize(stored.pack(dtype)).double(), stored.exact(), rtol=2e-7, atol=0)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_weight_of_several_slices_keeps_every_value(format, device):
-    stored = random_weight(1100, 2080, format, device)
+    stored = random_weight(1100, k_for(format, 2080), format, device)
     torch.testing.assert_close(nk.dequantize(stored.pack()).double(), stored.exact(), rtol=2e-7, atol=0)
 
 
@@ -98,8 +97,8 @@ def test_views_of_larger_tensors_pack_as_their_values():
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_packed_size_is_within_two_percent_of_the_checkpoint(format):
-    weight, scale, global_scale = nk.quantize(torch.randn(256, 512), format)
-    assert nk.pack_weight(weight, scale, global_scale, format).nbytes <= 1.02 * (weight.nbytes + scale.nbytes)
+    tensors = nk.quantize(torch.randn(256, 512), format)
+    assert pack(tensors, format).nbytes <= 1.02 * sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 def test_reload_keeps_addresses_and_a_refused_one_changes_nothing():
@@ -118,11 +117,11 @@ def test_reload_keeps_addresses_and_a_refused_one_changes_nothing():
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_saving_and_copying_keep_the_value(format):
-    w, file = random_weight(130, 160, format).pack(torch.float16), io.BytesIO()
+    w, file = random_weight(130, k_for(format, 160), format).pack(torch.float16), io.BytesIO()
     torch.save(w, file)
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for twin in (saved, copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
-        assert (twin.format, twin.dtype) == (format, torch.float16)
+        assert (twin._format, twin.dtype) == (format, torch.float16)
         assert torch.equal(nk.dequantize(twin), nk.dequantize(w))
 
 
@@ -133,7 +132,7 @@ FP8 = torch.zeros(8, 32).to(torch.float8_e4m3fn)
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [
-        ((CODES, SCALES, 1.0, "int4"), ValueError, "unknown format 'int4'"),
+        ((CODES, SCALES, 1.0, "int3"), ValueError, "unknown format 'int3'"),
         ((CODES.float(), SCALES), TypeError, "weight must have dtype"),
         ((CODES, SCALES.float()), TypeError, "weight_scale must have dtype"),
         ((CODES, None), TypeError, "weight_scale must be a tensor"),
@@ -169,13 +168,24 @@ def random_stack(experts, n, k, format, device="cpu"):
     return stacked(weights), torch.stack([w.exact() for w in weights])
 
 
-@pytest.mark.parametrize("shape", [(1, 16, 32), (5, 41, 96), (70, 130, 160), (2, 1100, 1056)], ids=str)
-@pytest.mark.parametrize("format", FORMATS)
+STACKS = [(1, 16, 32), (5, 41, 96), (70, 130, 160), (2, 1100, 1056)]
+
+
+@pytest.mark.parametrize(
+    ("format", "shape"),
+    [
+        (format, shape)
+        for turn, format in enumerate(FORMATS)
+        for shape in (STACKS[turn % 3 :: 3] if integer_parts(format) else STACKS)
+    ],
+    ids=str,
+)
 def test_a_stack_keeps_every_value(format, shape, device):
     """Experts are packed all at once, several at a time, or each in slices."""
+    shape = *shape[:2], k_for(format, shape[2])
     tensors, exact = random_stack(*shape, format, device)
-    w = nk.pack_weight(*tensors, format.removesuffix("_block") if shape[1] > 128 else format)
-    assert (w.shape, w.format) == (shape, format)
+    w = pack(tensors, format.removesuffix("_block") if shape[1] > 128 else format)
+    assert (w.shape, w.format) == (shape, format[:4] if integer_parts(format) else format)
     torch.testing.assert_close(nk.dequantize(w).double(), exact, rtol=2e-7, atol=0)
 
 
@@ -195,20 +205,24 @@ def test_a_stacks_scale_is_per_expert_per_half_or_per_row(format, shape):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_expert_of_a_stack_is_quantised_alone(format):
-    dense = torch.randn(3, 130, 64) * torch.tensor([1.0, 0.0, 300.0])[:, None, None]
-    alone = [nk.dequantize(nk.pack_weight(*nk.quantize(expert, format), format)) for expert in dense]
-    assert torch.equal(nk.dequantize(nk.pack_weight(*nk.quantize(dense, format), format)), torch.stack(alone))
+    dense = torch.randn(3, 130, k_for(format, 64)) * torch.tensor([1.0, 0.0, 300.0])[:, None, None]
+    alone = [nk.dequantize(pack(nk.quantize(expert, format), format)) for expert in dense]
+    assert torch.equal(nk.dequantize(pack(nk.quantize(dense, format), format)), torch.stack(alone))
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_stack_reloads_saves_and_copies(format):
-    (first, _), (second, exact) = (random_stack(3, 130, 160, format) for _ in range(2))
-    w, file = nk.pack_weight(*first, format), io.BytesIO()
+    def reload(tensors):
+        return w.copy_(*tensors[:3], zero_point=tensors[3] if tensors[3:] else None)
+
+    k = k_for(format, 160)
+    (first, _), (second, exact) = (random_stack(3, 130, k, format) for _ in range(2))
+    w, file = pack(first, format), io.BytesIO()
     address = w._tiles.data_ptr()
-    with pytest.raises(ValueError, match=r"shape \[2, 130, 160\]"):
-        w.copy_(*random_stack(2, 130, 160, format)[0])
-    torch.save(w.copy_(*second), file)
-    assert w._tiles.data_ptr() == address and "3 x 130 x 160" in repr(w)
+    with pytest.raises(ValueError, match=rf"shape \[2, 130, {k}\]"):
+        reload(random_stack(2, 130, k, format)[0])
+    torch.save(reload(second), file)
+    assert w._tiles.data_ptr() == address and f"3 x 130 x {k}" in repr(w)
     for twin in (w, torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(w)):
         torch.testing.assert_close(nk.dequantize(twin).double(), exact, rtol=2e-7, atol=0)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import nvrtc_kernels as nk
-from tests.support.oracle import FORMATS, Weight, random_weight
+from tests.support.oracle import FORMATS, Weight, k_for, pack, random_weight
 from tests.support.paths import GOLDEN
 from tests.support.processes import finish, start
 
@@ -25,20 +25,21 @@ def test_fused_shards_keep_their_own_scales(format, device):
     shards = [nk.quantize(each, format) for each in dense]
     fused = nk.fuse_shards(shards, format)
     assert torch.equal(exact(fused, format), torch.cat([exact(shard, format) for shard in shards]))
-    apart = torch.cat([nk.dequantize(nk.pack_weight(*shard, format)) for shard in shards])
-    assert torch.equal(nk.dequantize(nk.pack_weight(*fused, format)), apart)
+    apart = torch.cat([nk.dequantize(pack(shard, format)) for shard in shards])
+    assert torch.equal(nk.dequantize(pack(fused, format)), apart)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_stacks_fuse(format):
-    halves = [random_stack(3, 128, 64, format) for _ in range(2)]
+    halves = [random_stack(3, 128, k_for(format, 64), format) for _ in range(2)]
     assert torch.equal(exact(nk.fuse_shards(halves, format), format), torch.cat([exact(h, format) for h in halves], 1))
 
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("experts", "dim"), [(0, 0), (0, -1), (6, 0), (6, 1), (6, 2)])
 def test_cut_shards_are_the_slices_of_the_whole(format, experts, dim):
-    whole = random_stack(experts, 768, 768, format) if experts else random_weight(768, 768, format).tensors
+    n = 768 if format == "fp8_block" else 12
+    whole = random_stack(experts, n, 768, format) if experts else random_weight(n, 768, format).tensors
     values = exact(whole, format)
     for sections in (None, [values.shape[dim] // 3 * size for size in (2, 1)]):
         for rank in range(2):
@@ -74,6 +75,7 @@ def test_one_rank_keeps_a_partial_block():
         ("fp8_block", (128, 128), {"dim": 1}, "K = 64 per rank cuts inside a fp8_block scale block of 128"),
         ("fp8_block", (384, 128), {"dim": 0}, "N = 192 per rank cuts inside"),
         ("fp8_block", (384, 128), {"dim": 0, "ranks": 1, "sections": [192, 192]}, "N = 192 per rank cuts inside"),
+        ("int4_g128_zp", (16, 384), {"dim": 1}, "K = 192 per rank cuts inside a int4_g128_zp scale block of 128"),
         ("fp8", (16, 48), {"dim": 1}, "K = 24 per rank is no multiple of 16"),
         ("fp8", (15, 16), {"dim": 0}, "N = 15 does not divide among 2 ranks"),
         ("fp8", (16, 16), {"dim": 0, "sections": [8, 4]}, "sections must be positive integers that add up to N = 16"),
@@ -90,7 +92,10 @@ def test_a_bad_cut_is_refused_with_the_layers_name(format, shape, options, cause
 
 def test_bad_shards_are_refused_with_the_layers_name():
     good, block = nk.quantize(torch.randn(16, 32)), nk.quantize(torch.randn(200, 32), "fp8_block")
+    plain, shifted, fine = (nk.quantize(torch.randn(16, 256), name) for name in ("int4", "int4_g128_zp", "int4_g32"))
     for format, shards, cause in [
+        ("int4", [plain, shifted], "some shards have a zero_point and others lack it"),
+        ("int4", [plain, fine], "shards may differ only in N"),
         ("nvfp4", [good, (good[0], None, good[2])], "shard 1: weight_scale must be a tensor"),
         ("nvfp4", [good, (*good[:2], float("nan"))], "shard 1: global_scale holds NaN"),
         ("nvfp4", [good, (*good[:2], None)], "some shards have a global_scale and others lack it"),

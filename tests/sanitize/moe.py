@@ -1,6 +1,10 @@
 """The experts' kernels."""
 
-LAYERS = [(352, 672, "nvfp4", "swiglu"), (208, 144, "fp8_block", "relu2")]
+LAYERS = [
+    (352, 672, "nvfp4", "swiglu"),
+    (208, 144, "fp8_block", "relu2"),
+    (384, 96, ("int4_g128_zp", "int4_g32"), "swiglu"),
+]
 
 
 def exercise():

@@ -31,6 +31,11 @@ def integer_parts(format):
     return found and (int(found[1]), int(found[2] or 0), bool(found[3]), bool(found[4]))
 
 
+def rounds_weights(format):
+    """Whether the kernels for many rows round each weight to 16 bits. They do if integers have scales by group."""
+    return bool((parts := integer_parts(format)) and parts[1])
+
+
 def k_multiple(format):
     return (parts[1] or 16) if (parts := integer_parts(format)) else 32 if "mx" in format else 16
 
@@ -86,6 +91,18 @@ class Weight:
         y = x.double() @ self.exact().T
         return y if bias is None else y + bias.double()
 
+    def check(self, y, x, bias=None, *, batch_invariant=False):
+        """`y` is the exact result, rounded once. Above 32 rows, the weights may have been rounded once too."""
+        exact, eps = self.linear(x, bias), torch.finfo(y.dtype).eps
+        if batch_invariant or x.numel() <= 32 * x.shape[-1] or not rounds_weights(self.format):
+            return assert_rounded(y, exact)
+        assert y.shape == exact.shape
+        error, spread = (y.double() - exact).abs(), (x.double().square() @ self.exact().square().T).sqrt()
+        allowed = eps * (0.51 * exact.abs() + 1.6 * spread)  # seven standard deviations of the weights' rounding
+        assert (error <= allowed).all(), f"largest error {(error / allowed).max()} times what rounding explains"
+        if y.numel() >= 4096:
+            assert error.norm() < 0.32 * eps * exact.norm()  # 2.5e-3 in bf16
+
 
 def random_weight(n, k, format, device="cpu"):
     """Every code and every NVFP4 scale byte can occur. Outputs are near 1 for Gaussian inputs."""
@@ -99,7 +116,7 @@ def random_weight(n, k, format, device="cpu"):
     if parts := integer_parts(format):
         bits, group, has_zero_point, fp32 = parts
         groups = k // (group or k)
-        scales = floats(n, groups) * 2 ** (9 - bits) * (2.0 * integers(0, 2, n, groups) - 1) * 8
+        scales = floats(n, groups) * 2 ** (8 - bits) * (2.0 * integers(0, 2, n, groups) - 1)
         zero_point = integers(0, 2**bits, n, groups) if has_zero_point else None
         return Weight(format, integers(0, 256, n, k * bits // 8), scales if fp32 else scales.half(), None, zero_point)
     if "fp4" in format:
@@ -129,7 +146,7 @@ class Experts:
         stacks = ([each[i % len(each)] for i in range(experts or len(each))] for each in (self.ups, self.downs))
         return tuple(pack(stacked(each), each[0].format, dtype=dtype) for each in stacks)
 
-    def terms(self, x, ids, weights):
+    def terms(self, x, ids, weights, rounded_weights=False):
         """[tokens, top_k, H]: each route's weighted output with only its activation rounded; and its uncertainty."""
         terms, doubts = torch.zeros(2, *ids.shape, x.shape[-1], dtype=torch.float64, device=x.device)
         for expert in set(ids.flatten().tolist()) & set(range(len(self.ups))):
@@ -145,18 +162,26 @@ class Experts:
             # An activation this near to a tie may round either way.
             low, h, high = ((h + sign * h_lost).to(x.dtype).double() for sign in (-1, 0, 1))
             terms[routes] = h @ down * weights[routes][:, None]
-            doubts[routes] = (high - low + FP32_LOSS * h.abs()) @ down.abs() * weights[routes][:, None].abs()
+            doubt = (high - low + FP32_LOSS * h.abs()) @ down.abs()
+            if rounded_weights:
+                doubt += 5 * torch.finfo(x.dtype).eps * (h.square() @ down.square()).sqrt()
+            doubts[routes] = doubt * weights[routes][:, None].abs()
         return terms, doubts
 
-    def check(self, y, x, ids, weights):
-        """Every output is within what rounding explains: that of its routes' outputs, and that of their sum."""
-        terms, doubts = self.terms(x, ids, weights)
+    def check(self, y, x, ids, weights, *, batch_invariant=False):
+        """Every output is within what rounding explains: that of its routes' outputs, and that of their sum.
+
+        With more than 12 routes for each expert, the weights may have been rounded too.
+        """
+        wide = not batch_invariant and ids.numel() > 12 * len(self.ups)
+        rounded_weights = wide and any(rounds_weights(each[0].format) for each in (self.ups, self.downs))
+        terms, doubts = self.terms(x, ids, weights, rounded_weights)
         exact, limits = terms.sum(1), torch.finfo(x.dtype)
         assert y.shape == exact.shape and y.dtype == x.dtype
         rounding = 0.51 * limits.eps * ((terms.abs() + 2 * limits.tiny).sum(1) + exact.abs())
         error, allowed = (y.double() - exact).abs(), rounding + 1.02 * doubts.sum(1)
         assert (error <= allowed).all(), f"largest error {(error / allowed).max()} times what rounding explains"
-        assert error.norm() <= 0.5 * limits.eps * exact.norm()
+        assert error.norm() <= (0.75 if rounded_weights else 0.5) * limits.eps * exact.norm()
 
 
 def stacked(weights):

@@ -16,6 +16,7 @@ from nvrtc_kernels.ops.moe import op as moe_op
 from nvrtc_kernels.ops.registry import OPS
 from nvrtc_kernels.quant.formats import dtype_name
 from tests.support import serving
+from tests.support.oracle import pack
 from tests.support.paths import GOLDEN
 from tests.support.processes import run
 from tests.support.twins import edited, tiny
@@ -72,6 +73,16 @@ def test_a_checkpoint_in_transformers(name, planned, asked, tmp_path):
         pass
     (tmp_path / "configs" / "model.safetensors").unlink()  # as from the Hub
     assert asked <= planned(tmp_path / "configs")
+
+
+@pytest.mark.parametrize("format", ["int4", "int4_g32_zp", "int8_row"])
+@pytest.mark.parametrize("scales", [torch.float16, BF16], ids=str)
+def test_integer_layers_ask_for_what_their_format_prewarms(format, scales, planned, asked):
+    """The model's K are 128 and 256, so one layer's group of 128 is its whole row."""
+    for n, k in ((256, 128), (128, 256)):
+        w = pack(nk.quantize(torch.randn(n, k, dtype=scales), format), format[:4])
+        nk.linear(torch.randn(1, k, dtype=BF16), w)
+    assert len(asked) == 2 and asked <= planned(GOLDEN / "tiny_llama_nvfp4", format=format)
 
 
 @pytest.mark.parametrize(

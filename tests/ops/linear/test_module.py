@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load, load_file, save
 
 import nvrtc_kernels as nk
-from tests.support.oracle import FORMATS, Weight, assert_rounded, random_weight
+from tests.support.oracle import FORMATS, Weight, assert_rounded, k_for, random_weight
 from tests.support.paths import GOLDEN
 
 
@@ -30,13 +30,31 @@ def test_a_modelopt_layer_loads_and_saves_byte_for_byte(folder, format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_changing_dtype_and_device_rounds_no_scale(format, device):
-    stored, bias = random_weight(1352, 672, format), torch.randn(1352, dtype=torch.bfloat16)
+    k = k_for(format, 672)
+    stored, bias = random_weight(1352, k, format), torch.randn(1352, dtype=torch.bfloat16)
     module = nk.QuantLinear(stored.pack(), bias)
     before = nk.dequantize(module.weight)
     module = torch.nn.Sequential(module).float().to(device, torch.float16)[0]
     assert torch.equal(nk.dequantize(module.weight).cpu(), before)
-    x = torch.randn(3, 672, dtype=torch.float16)
+    x = torch.randn(3, k, dtype=torch.float16)
     assert_rounded(module(x.to(device)).cpu(), stored.linear(x, bias.half()))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_state_dict_carries_the_value_to_another_module(format):
+    first, second = (nk.QuantLinear(random_weight(40, 256, format).pack()) for _ in range(2))
+    second.load_state_dict(load(save(first.state_dict())))
+    assert torch.equal(nk.dequantize(second.weight), nk.dequantize(first.weight))
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "cause"),
+    [("int4_g32", "int4_g32_zp", "missing: weight_zero_point"), ("int4_g32_zp", "int4_g32", "format int4_g32_zp into")],
+)
+def test_zero_points_are_never_dropped_or_assumed(saved, loaded, cause):
+    first, second = (nk.QuantLinear(random_weight(40, 64, format).pack()) for format in (saved, loaded))
+    with pytest.raises(RuntimeError, match=cause):
+        second.load_state_dict(first.state_dict(), strict=False)
 
 
 @pytest.mark.parametrize("assign", [False, True])

@@ -7,7 +7,7 @@ from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.linear.runner import Runner
 from nvrtc_kernels.ops.linear.tilings import Skinny, Tiled, Wgmma
 from tests.support.host_harness import KernelFault, host_gpu
-from tests.support.oracle import DTYPES, assert_rounded, poisoned, random_weight
+from tests.support.oracle import DTYPES, poisoned, random_weight
 
 CASES = [
     # arch, format, dtype, N, K, rows, tiling
@@ -28,6 +28,10 @@ CASES = [
     ("sm_90a", "nvfp4", "bf16", 264, 336, (35,), Wgmma(2, 16, persistent=True, most_stages=3)),
     ("sm_90a", "fp8", "bf16", 136, 272, (40,), Wgmma(1, 16, persistent=True, most_stages=3)),
     ("sm_90a", "fp8_block", "bf16", 150, 272, (20,), Wgmma(1, 16, most_stages=3)),
+    ("sm_75", "int4_g128_zp", "fp16", 41, 640, (7,), Skinny(2, 8, 4, 1, 1, 1)),
+    ("sm_90a", "int4_g32_zp", "bf16", 72, 352, (13,), Skinny(3, 16, 2, 2, 2, 1)),
+    ("sm_80", "int8_g32_f32", "fp16", 70, 224, (35,), Tiled(2, 16, 3, 1)),
+    ("sm_90a", "int4_g128", "bf16", 137, 384, (40,), Wgmma(2, 32, split_k=2)),
 ]
 
 
@@ -47,7 +51,7 @@ def check(kernel, format, dtype, n, k, m, gap=8):
     x = poisoned(m, k + 8, dtype=dtype, device="cpu")[:, :k].normal_()
     bias = torch.randn(n, dtype=torch.float32 if gap % 2 else dtype)
     canvas = poisoned(m, n + gap, dtype=dtype, device="cpu")
-    assert_rounded(kernel(x, stored.pack(dtype), bias, canvas[:, :n]), stored.linear(x, bias))
+    stored.check(kernel(x, stored.pack(dtype), bias, canvas[:, :n]), x, bias)
     assert canvas[:, n:].isnan().all()
 
 
@@ -95,3 +99,21 @@ def test_a_planted_fault_is_caught(right, wrong, symptom, tmp_path):
     kernel = build(tmp_path, "sm_80", "nvfp4", "bf16", 40, 256, Tiled(1, 16, 3, 1), edit=plant)
     with pytest.raises((KernelFault, AssertionError), match=symptom):
         check(kernel, "nvfp4", "bf16", 40, 256, 13)
+
+
+@pytest.mark.parametrize(
+    ("early", "symptom"),
+    [
+        ("mainloop.ring.start(mainloop.fetcher());", "a copy starts before the PDL wait"),
+        ("if (op.x[0] == 0x1234) return;", "use-after-poison"),
+    ],
+    ids=["a copy", "a load"],
+)
+def test_a_read_before_the_pdl_wait_is_caught(early, symptom, tmp_path):
+    def plant(source):
+        assert source.count("mainloop.prepare();") == 1
+        return source.replace("mainloop.prepare();", f"mainloop.prepare(); {early}")
+
+    kernel = build(tmp_path, "sm_90a", "nvfp4", "bf16", 40, 256, Skinny(1, 8, 2, 1, 2, 1), edit=plant)
+    with pytest.raises(KernelFault, match=symptom):
+        check(kernel, "nvfp4", "bf16", 40, 256, 3)

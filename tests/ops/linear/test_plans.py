@@ -14,15 +14,15 @@ from nvrtc_kernels.ops.gemm.plan import MAX_ROWS, bucket_of
 from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.hardware import register_budget
 from nvrtc_kernels.ops.linear.plan import all_tilings, choose_tiling, programs
-from tests.support.oracle import FORMATS
+from tests.support.oracle import FORMATS, k_for
+from tests.support.pairwise import EVERY_PAIR, pairwise
 
 FAMILIES = {"sm_75": 40, "sm_80": 108, "sm_89": 128, "sm_90a": 132, "sm_100a": 148, "sm_120a": 188}
 problems = st.builds(
-    LinearProblem,
+    lambda n, k, format: LinearProblem(n, k_for(format, 32 * k), format, "fp16"),
     st.integers(1, 300_000),
-    st.integers(1, 1000).map(lambda k: 32 * k),
+    st.integers(1, 1000),
     st.sampled_from(FORMATS),
-    st.just("fp16"),
 )
 targets = st.sampled_from(list(GPUS)).map(gpu_target)
 
@@ -53,12 +53,14 @@ def assert_builds_well(problem, target):
             assert used["registers"] == register_budget(program.threads // 32)
 
 
-@pytest.mark.parametrize("arch", FAMILIES)
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("format", "arch"), pairwise(FAMILIES))
 def test_default_plans_build_without_spills(format, arch):
+    """A real layer and a ragged one take turns."""
     target = Target(arch, FAMILIES[arch], SHARED_BYTES[arch])
-    assert_builds_well(LinearProblem(34816, 5120, format, "fp16" if arch == "sm_75" else "bf16"), target)
-    assert_builds_well(LinearProblem(4641, 4128, format, "fp16"), target)
+    real = LinearProblem(34816, 5120, format, "fp16" if arch == "sm_75" else "bf16")
+    layers = real, LinearProblem(4641, k_for(format, 4128), format, "fp16")
+    for layer in layers if EVERY_PAIR else [layers[(FORMATS.index(format) + list(FAMILIES).index(arch)) % 2]]:
+        assert_builds_well(layer, target)
 
 
 @pytest.mark.parametrize("arch", sorted(set(SHARED_BYTES) - set(FAMILIES)))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.ops.arguments import row_stride_of
-from tests.support.oracle import FORMATS, Weight, assert_rounded, poisoned, random_weight
+from tests.support.oracle import FORMATS, Weight, assert_rounded, k_for, k_multiple, poisoned, random_weight
 
 # One in each kernel family, on every architecture.
 ROWS = (3, 16, 40, 1100)
@@ -19,18 +19,28 @@ def run_and_check(stored, w, m, bias=None, **options):
     x = torch.randn(m, w.shape[1], dtype=w.dtype, device=w.device)
     out = poisoned(m, w.shape[0], dtype=w.dtype, device=w.device)
     assert nk.linear(x, w, bias, out=out, **options) is out
-    assert_rounded(out, stored.linear(x, bias))
+    stored.check(out, x, bias, **options)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_matches_fp64(format, each_dtype, device):
-    stored = random_weight(1352, 672, format, device)
+    n = 1352 if device == "cuda" else 72
+    stored = random_weight(n, k_for(format, 672), format, device)
     for m in ROWS:
-        run_and_check(stored, stored.pack(each_dtype), m, torch.randn(1352, dtype=each_dtype, device=device))
+        run_and_check(stored, stored.pack(each_dtype), m, torch.randn(n, dtype=each_dtype, device=device))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "k", "format"), [(4640, 4096, "fp8"), (24, 4096, "fp8"), (5120, 17408, "nvfp4")])
+@pytest.mark.parametrize(
+    ("n", "k", "format"),
+    [
+        (4640, 4096, "fp8"),
+        (24, 4096, "fp8"),
+        (5120, 17408, "nvfp4"),
+        (7168, 16384, "int4_g128_zp"),
+        (4096, 4096, "int4_g32"),
+    ],
+)
 def test_every_bucket_of_a_real_shard(n, k, format, dtype):
     stored = random_weight(n, k, format, "cuda")
     w = stored.pack(dtype)
@@ -41,9 +51,9 @@ def test_every_bucket_of_a_real_shard(n, k, format, dtype):
 @pytest.mark.parametrize("seed", range(16))
 def test_random_shapes_formats_and_strides(seed, dtype, device):
     draw = random.Random(seed)
-    format, dtype = FORMATS[seed % 5], draw.choice([dtype, torch.float16])
+    format, dtype = FORMATS[seed % 5] if seed % 2 else draw.choice(FORMATS), draw.choice([dtype, torch.float16])
     n = int(2 ** draw.uniform(0, 14 if device == "cuda" else 9))
-    k = int(2 ** draw.uniform(0, 7)) * (32 if "mx" in format else 16)
+    k = int(2 ** draw.uniform(0, 7)) * k_multiple(format)
     stored = random_weight(n, k, format, device)
     w = stored.pack(dtype)
     for m in (draw.randint(1, 16), int(2 ** draw.uniform(4, 11))):
@@ -51,7 +61,8 @@ def test_random_shapes_formats_and_strides(seed, dtype, device):
         x = poisoned(m, k + x_gap, dtype=dtype, device=device)[:, x_gap:].normal_()
         canvas = poisoned(m + 1, n + y_gap, dtype=dtype, device=device)
         bias = torch.randn(n, device=device)
-        assert_rounded(nk.linear(x, w, bias, out=canvas[:m, y_gap:], batch_invariant=seed > 12), stored.linear(x, bias))
+        y = nk.linear(x, w, bias, out=canvas[:m, y_gap:], batch_invariant=seed > 12)
+        stored.check(y, x, bias, batch_invariant=seed > 12)
         assert canvas[:, :y_gap].isnan().all() and canvas[m].isnan().all()
 
 
@@ -67,6 +78,29 @@ def test_every_code_and_scale_is_decoded_exactly(format, each_dtype, device):
     w, identity = stored.pack(each_dtype), torch.eye(128, dtype=each_dtype, device=device)
     assert torch.equal(nk.linear(identity, w).double(), stored.exact().T)
     assert torch.equal(torch.cat([nk.linear(rows, w) for rows in identity.split(16)]).double(), stored.exact().T)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_integer_code_and_zero_point_is_decoded_exactly(bits, each_dtype, device):
+    """Each row has another zero point, and each group a power of two of either sign."""
+    values = torch.arange(256, device=device)
+    codes = torch.stack([values.roll(37 * row) for row in range(2**bits)]).byte()
+    groups = 256 * 8 // bits // 32
+    scales = (torch.tensor([0.25, -1, 2, -0.5], device=device).repeat(2**bits, groups // 4)).half()
+    zero_point = (values[: 2**bits, None] + values[:groups]).remainder(2**bits).byte()
+    stored = Weight(f"int{bits}_g32_zp", codes, scales, None, zero_point)
+    w, identity = stored.pack(each_dtype), torch.eye(32 * groups, dtype=each_dtype, device=device)
+    assert torch.equal(nk.linear(identity, w).double(), stored.exact().T)
+    assert torch.equal(torch.cat([nk.linear(rows, w) for rows in identity.split(16)]).double(), stored.exact().T)
+
+
+@pytest.mark.parametrize("format", ["int4_g32", "int8_g32_zp_f32"])
+def test_integer_scales_far_outside_the_16_bit_range(format, each_dtype, device):
+    stored = random_weight(1352, 672, format, device)
+    stored.weight_scale = stored.weight_scale.float() * 2.0**-60
+    stored.global_scale = torch.tensor(2.0**60, device=device)
+    for m in (3, 40):
+        run_and_check(stored, stored.pack(each_dtype), m)
 
 
 def sixes(scale_bytes, global_scale, device):
@@ -94,7 +128,7 @@ def test_fused_halves_keep_their_own_global_scales(dtype, device):
     assert nk.linear(torch.ones(16, dtype=dtype, device=device), w).tolist() == [16, 32]
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8", "mxfp8"])
+@pytest.mark.parametrize("format", ["nvfp4", "fp8", "mxfp8", "int4_g32_zp"])
 def test_tiny_activations_do_not_underflow(format, dtype, device):
     stored = random_weight(1352, 672, format, device)
     x = torch.randn(3, 672, dtype=dtype, device=device) * (2.0**-80 if dtype == torch.bfloat16 else 2.0**-8)

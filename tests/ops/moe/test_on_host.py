@@ -8,33 +8,33 @@ from nvrtc_kernels.ops.moe.plan import Plan
 from nvrtc_kernels.ops.moe.problem import MoeProblem
 from nvrtc_kernels.ops.moe.runner import Runner
 from nvrtc_kernels.ops.moe.tilings import Skinny, Tiled, Wgmma
-from tests.support.host_harness import host_gpu
+from tests.support.host_harness import KernelFault, host_gpu
 from tests.support.oracle import DTYPES, poisoned, random_experts, random_routes
 
 CASES = [
     # arch, formats, activation, dtype, H, I, tokens, plan
     ("sm_90a", "nvfp4", "swiglu", "bf16", 144, 80, 26, Plan(Skinny(2, 8, 2, 2), Skinny(1, 8, 2, 1))),
     ("sm_80", "fp8_block", "swiglu", "fp16", 144, 80, 14, Plan(Skinny(3, 16, 3, 1), Skinny(4, 16, 2, 2))),
-    ("sm_75", "nvfp4", "relu2", "fp16", 144, 144, 25, Plan(Skinny(2, 24, 2, 2), Skinny(2, 24, 2, 1))),
-    ("sm_90a", "nvfp4", "swiglu", "bf16", 144, 80, 40, Plan(Wgmma(2, 48, 3), Wgmma(2, 48, 3))),
+    ("sm_75", ("nvfp4", "int4_g128"), "relu2", "fp16", 144, 256, 20, Plan(Skinny(2, 24, 2, 2), Skinny(2, 24, 2, 1))),
+    ("sm_90a", ("int4_g128_zp", "nvfp4"), "swiglu", "bf16", 384, 80, 40, Plan(Wgmma(2, 48, 3), Wgmma(2, 48, 3))),
     ("sm_90a", "fp8_block", "relu2", "bf16", 144, 144, 24, Plan(Wgmma(1, 32), Wgmma(3, 32))),
     ("sm_80", ("fp8_block", "nvfp4"), "swiglu", "fp16", 144, 80, 55, Plan(Tiled(64, 1, 3), Tiled(64, 1, 2))),
     ("sm_75", ("fp8", "mxfp8"), "relu2", "fp16", 144, 160, 24, Plan(Tiled(32, 1, 2), Tiled(32, 1, 2))),
 ]
 
 
-def run_on_host(folder, arch, layer, x, ids, weights, out=None, plan=None):
+def run_on_host(folder, arch, layer, x, ids, weights, out=None, plan=None, **options):
     """Without a plan, the call is batch-invariant and the rules choose."""
     up, down = layer.pack(x.dtype)
     dtype = next(name for name, dtype in DTYPES.items() if dtype == x.dtype)
-    problem = MoeProblem(*down.shape, up.format, down.format, layer.activation, dtype, plan is None)
-    with host_gpu(arch, folder):
+    problem = MoeProblem(*down.shape, up._format, down._format, layer.activation, dtype, plan is None)
+    with host_gpu(arch, folder, **options):
         runner = Runner(problem, 0)
         runner.resolve(*ids.shape, plan)
         return runner.run(x, (up._tiles, up._scales), (down._tiles, down._scales), ids, weights, out)
 
 
-def check(folder, arch, formats, activation, dtype, hidden, width, tokens, plan):
+def check(folder, arch, formats, activation, dtype, hidden, width, tokens, plan, **options):
     """Junk lies between the rows of x, and must stay between those of y. Expert 1 is empty."""
     layer, dtype = random_experts(5, hidden, width, formats, activation), DTYPES[dtype]
     x = poisoned(tokens, hidden + 8, dtype=dtype, device="cpu")[:, :hidden].normal_()
@@ -43,7 +43,7 @@ def check(folder, arch, formats, activation, dtype, hidden, width, tokens, plan)
     if activation == "relu2":
         ids, weights = ids.int(), weights.to(dtype)
     canvas = poisoned(tokens, hidden + 16, dtype=dtype, device="cpu")
-    y = run_on_host(folder, arch, layer, x, ids, weights, canvas[:, :hidden], plan)
+    y = run_on_host(folder, arch, layer, x, ids, weights, canvas[:, :hidden], plan, **options)
     layer.check(y, x, ids, weights)
     assert canvas[:, hidden:].isnan().all()
 
@@ -56,6 +56,14 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{type(case[-1].up).__name__}-{case[0]}-{case[2]}")
 def test_kernels_match_fp64(case, folder):
     check(folder, *case)
+
+
+def test_a_missing_proxy_fence_is_caught(folder):
+    def plant(source):
+        return source.replace("fence_proxy_async();\n    mbarrier_arrive(", "mbarrier_arrive(")
+
+    with pytest.raises(KernelFault, match="no proxy fence"):
+        check(folder, *next(case for case in CASES if isinstance(case[-1].up, Wgmma)), edit=plant)
 
 
 def test_batch_invariant_bits_and_a_call_in_several_passes(folder, monkeypatch):

@@ -17,12 +17,15 @@ from nvrtc_kernels.ops.hardware import register_budget
 from nvrtc_kernels.ops.moe.plan import MAX_TOKENS, MAX_TOP_K, all_plans, choose_plan, programs, tokens_per_pass
 from nvrtc_kernels.ops.moe.problem import MoeProblem
 from tests.ops.linear.test_plans import FAMILIES, targets
-from tests.support.oracle import FORMATS
+from tests.support.oracle import FORMATS, k_for
+from tests.support.pairwise import EVERY_PAIR
 
 sizes = (st.integers(1, 8) | st.integers(1, 600)).map(lambda blocks: 32 * blocks)
 formats = st.sampled_from(FORMATS)
 problems = st.builds(
-    MoeProblem,
+    lambda experts, hidden, width, up, down, *rest: MoeProblem(
+        experts, k_for(up, hidden), k_for(down, width), up, down, *rest
+    ),
     st.integers(1, 4096),
     sizes,
     sizes,
@@ -72,7 +75,7 @@ def test_what_no_kernel_serves_is_refused_by_name():
         ({"experts": "8"}, TypeError, "must be an integer"),
         ({"width": 48}, ValueError, "multiple of 32"),
         ({"activation": ["swiglu"]}, ValueError, "activation must be one of"),
-        ({"up_format": "int4"}, ValueError, "unknown format"),
+        ({"up_format": "int3"}, ValueError, "unknown format"),
     ]:
         with pytest.raises(error, match=cause):
             replace(good, **change)
@@ -82,14 +85,28 @@ def test_what_no_kernel_serves_is_refused_by_name():
         tokens_per_pass(good, MAX_TOKENS + 1, 1)
 
 
-@pytest.mark.parametrize("arch", FAMILIES)
-@pytest.mark.parametrize("turn", [0, 1])
-def test_default_plans_build_without_spills(turn, arch):
-    """Every architecture gets a real layer in NVFP4, and a ragged one in two of the other formats."""
-    target, others = Target(arch, FAMILIES[arch], SHARED_BYTES[arch]), list(FAMILIES).index(arch)
-    problem = MoeProblem(128, 2048, 768, "nvfp4", "nvfp4", "swiglu", "fp16" if arch == "sm_75" else "bf16")
-    if turn:
-        problem = MoeProblem(512, 2720, 672, FORMATS[1 + others % 4], FORMATS[1 + (others + 2) % 4], "relu2", "fp16")
+# Each architecture's real layer, and the two formats of its ragged one.
+SAMPLE = {
+    "sm_75": ("nvfp4", "int4_g64_zp", "mxfp4"),
+    "sm_80": ("int4_g128_zp", "fp8_block", "mxfp8"),
+    "sm_89": ("nvfp4", "mxfp4", "int8_g128_f32"),
+    "sm_90a": ("int4_g32", "mxfp8", "fp8_block"),
+    "sm_100a": ("nvfp4", "fp8", "int8_row_zp"),
+    "sm_120a": ("nvfp4", "int4_g32_zp_f32", "fp8"),
+}
+BUILDS = [(arch, *formats) for arch, (real, *ragged) in SAMPLE.items() for formats in ([real], ragged)]
+if EVERY_PAIR:
+    BUILDS = [(arch, *[format] * count) for arch in FAMILIES for format in FORMATS for count in (1, 2)]
+
+
+@pytest.mark.parametrize("build", BUILDS, ids="-".join)
+def test_default_plans_build_without_spills(build):
+    """The decoders are those of the linear kernels, whose tests build every format."""
+    arch, up, *down = build
+    target = Target(arch, FAMILIES[arch], SHARED_BYTES[arch])
+    problem = MoeProblem(128, 2048, 768, up, up, "swiglu", "fp16" if arch == "sm_75" else "bf16")
+    if down:
+        problem = MoeProblem(512, k_for(up, 2720), k_for(*down, 672), up, *down, "relu2", "fp16")
     for program in programs(problem, target):
         built = Slot(program).obtain()[0]
         used = resources(built.metadata)

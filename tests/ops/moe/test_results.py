@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nvrtc_kernels as nk
-from tests.support.oracle import FORMATS, poisoned, random_experts, random_routes
+from tests.support.oracle import FORMATS, k_for, k_multiple, poisoned, random_experts, random_routes
 
 gpu = pytest.mark.gpu
 # With 8 experts and 2 choices, these reach every plan on every architecture.
@@ -24,7 +24,7 @@ def run_and_check(layer, packed, x, ids, weights, **options):
     if x.is_cuda:  # the workspace will be carved from this
         torch.full((2**24,), -1, dtype=torch.int8, device="cuda")
     assert nk.moe(x, *packed, ids, weights, activation=layer.activation, out=out, **options) is out
-    layer.check(out, x, ids, weights)
+    layer.check(out, x, ids, weights, **options)
     return out
 
 
@@ -32,7 +32,8 @@ def run_and_check(layer, packed, x, ids, weights, **options):
 @pytest.mark.parametrize("format", FORMATS)
 def test_matches_fp64_at_a_width_that_fits_no_tile(format, activation, dtype, device):
     dtype = dtype if (FORMATS.index(format) + (activation == "relu2")) % 2 == 0 else torch.float16
-    layer = random_experts(8, 352, 672, format, activation, device)
+    hidden, width = (k_for(format, size) for size in ((352, 672) if device == "cuda" else (96, 160)))
+    layer = random_experts(8, hidden, width, format, activation, device)
     packed = layer.pack(dtype)
     for tokens in TOKENS if device == "cuda" else (1, 30):
         run_and_check(layer, packed, *inputs(tokens, 2, packed[1], absent=0.1))
@@ -45,6 +46,8 @@ def test_matches_fp64_at_a_width_that_fits_no_tile(format, activation, dtype, de
         (512, 22, 1024, 672, "nvfp4", "relu2"),
         (128, 8, 2048, 768, "nvfp4", "swiglu"),
         (8, 4, 2880, 2880, "mxfp4", "swiglu"),
+        (128, 8, 2048, 768, "int4_g128_zp", "swiglu"),
+        (16, 8, 7168, 2048, "int4_g32", "swiglu"),
     ],
 )
 def test_real_layers(experts, top_k, hidden, width, format, activation, dtype):
@@ -60,7 +63,7 @@ def test_real_layers(experts, top_k, hidden, width, format, activation, dtype):
 def test_random_shapes_formats_and_strides(seed, dtype, device):
     draw = random.Random(seed)
     formats, dtype = (FORMATS[seed % 5], draw.choice(FORMATS)), draw.choice([dtype, torch.float16])
-    hidden, width = (int(2 ** draw.uniform(0, 5.5)) * (32 if "mx" in format else 16) for format in formats)
+    hidden, width = (int(2 ** draw.uniform(0, 5.5)) * k_multiple(format) for format in formats)
     experts, top_k = int(2 ** draw.uniform(0, 5)), draw.choice([1, 3, 7, 40])
     layer = random_experts(experts, hidden, width, formats, draw.choice(["swiglu", "relu2"]), device)
     packed = layer.pack(dtype)
@@ -73,7 +76,7 @@ def test_random_shapes_formats_and_strides(seed, dtype, device):
         if seed % 2:
             ids, weights = ids.T.contiguous().T, weights.T.contiguous().T
         options = {"activation": layer.activation, "out": canvas[:tokens, y_gap:], "batch_invariant": seed > 5}
-        layer.check(nk.moe(x, *packed, ids, weights, **options), x, ids, weights)
+        layer.check(nk.moe(x, *packed, ids, weights, **options), x, ids, weights, batch_invariant=seed > 5)
         assert canvas[:, :y_gap].isnan().all() and canvas[tokens].isnan().all()
 
 
@@ -173,6 +176,7 @@ def test_leading_dimensions_and_outputs_over_inputs(dtype, device):
         pytest.param(8, 2, 352, 672, "fp8_block", "swiglu", "cuda", marks=gpu),
         pytest.param(512, 22, 1024, 672, "nvfp4", "relu2", "cuda", marks=gpu),
         pytest.param(128, 8, 2048, 768, "nvfp4", "swiglu", "cuda", marks=gpu),
+        pytest.param(128, 8, 2048, 768, "int4_g128_zp", "swiglu", "cuda", marks=gpu),
     ],
 )
 def test_batch_invariant_tokens_have_the_bits_of_one_at_a_time(
