@@ -1,4 +1,4 @@
-"""The one run behind docs/performance.md. It writes results.json, which tables.py turns into the docs' tables.
+"""The runs behind docs/performance.md. This writes results.json, which tables.py turns into the docs' tables.
 
 It needs a Hopper card of 80 GB to itself, Humming, FlashAttention-3 and transformers.
 """
@@ -47,6 +47,12 @@ PORTABLE = {
     "portable moe": "--op moe --rows 16,4096",
     "portable attention": "--op attention --case prefill,decode",
 }
+THREE = "34816x5120,7168x16384,4096x4096"
+INTEGERS = {
+    "int4": f"--format int4,int4_g128_zp,int4_g32 --shape {THREE} --rows 1,16,64,256,4096",
+    "int4 moe": "--op moe --format int4",
+}
+PORTABLE_INTEGERS = {"int4 portable": f"--format int4,int4_g128_zp --shape {THREE} --rows 1,16"}
 Section = Callable[[], object]
 
 
@@ -62,20 +68,37 @@ def script(module: str, function: str) -> Section:
     return lambda: getattr(import_module(module), function)()
 
 
-def machine() -> dict[str, object]:
-    peers = {name: metadata.version(name) for name in ("humming-kernels", "fa3-fwd", "transformers")}
+def machine(*packages: str) -> dict[str, object]:
+    peers = {name: metadata.version(name) for name in packages}
     return {"gpu": torch.cuda.get_device_name(), "cores": len(os.sched_getaffinity(0)), "versions": versions() | peers}
 
 
+def benches(flags_by_section: dict[str, str]) -> dict[str, Section]:
+    return {name: partial(bench, flags) for name, flags in flags_by_section.items()}
+
+
 # Each stage has a process of its own, with these variables.
-STAGES: list[tuple[dict[str, str], dict[str, Section]]] = [
-    ({}, {"machine": machine} | {name: partial(bench, flags) for name, flags in NATIVE.items()}),
-    ({"NVRTC_KERNELS_ARCH": "sm_80"}, {name: partial(bench, flags) for name, flags in PORTABLE.items()}),
+Stage = tuple[dict[str, str], dict[str, Section]]
+AS_AMPERE = {"NVRTC_KERNELS_ARCH": "sm_80"}
+MAIN_STAGES: list[Stage] = [
+    ({}, {"machine": partial(machine, "humming-kernels", "fa3-fwd", "transformers")} | benches(NATIVE)),
+    (AS_AMPERE, benches(PORTABLE)),
     ({}, {"decode step": script("decode_step", "measure")}),
     ({}, {"start-up": script("startup", "measure"), "prewarm": script("prewarm", "measure")}),
     ({}, {"model speed": script("whole_model", "speed")}),
     ({}, {"model memory": script("whole_model", "memory")}),
 ]
+INTEGER_STAGES: list[Stage] = [
+    ({}, {"int4 machine": partial(machine, "humming-kernels")} | benches(INTEGERS)),
+    (AS_AMPERE, benches(PORTABLE_INTEGERS)),
+]
+# Each run records its machine, so one can be repeated without the other.
+RUNS = {"main": MAIN_STAGES, "integers": INTEGER_STAGES}
+
+
+def write(path: Path, results: dict[str, object]) -> None:
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def run_stage(variables: dict[str, str], sections: dict[str, Section], path: Path) -> None:
@@ -90,27 +113,29 @@ def run_stage(variables: dict[str, str], sections: dict[str, Section], path: Pat
         finally:
             torch.cuda.empty_cache()
         rounded = json.loads(json.dumps(found), parse_float=lambda text: float(f"{float(text):.5g}"))
-        results = json.loads(path.read_text()) | {name: rounded}
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
-        path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        write(path, json.loads(path.read_text()) | {name: rounded})
         print(f"{name}: {time.perf_counter() - start:.0f} s", flush=True)
 
 
-def main(path: Path) -> None:
-    """Replaces `path` only if every section ends well."""
+def main(path: Path, runs: list[str]) -> None:
+    """Replaces those runs' sections of `path`, but only if every one of them ends well."""
+    stages = [stage for run in runs for stage in RUNS[run]]
     unfinished = path.with_suffix(".unfinished")
     unfinished.write_text("{}")
-    for variables, sections in STAGES:
+    for variables, sections in stages:
         process = multiprocessing.get_context("fork").Process(target=run_stage, args=(variables, sections, unfinished))
         process.start()
         process.join()
     found = json.loads(unfinished.read_text())
-    if failed := [name for _, sections in STAGES for name in sections if name not in found]:
+    if failed := [name for _, sections in stages for name in sections if name not in found]:
         sys.exit(f"failed: {', '.join(failed)}. The rest is in {unfinished}")
-    unfinished.replace(path)
+    write(path, (json.loads(path.read_text()) if path.exists() else {}) | found)
+    unfinished.unlink()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=RESULTS)
-    main(parser.parse_args().results)
+    parser.add_argument("--run", action="append", choices=RUNS, help="The default is all of them.")
+    options = parser.parse_args()
+    main(options.results, options.run or list(RUNS))

@@ -343,7 +343,7 @@ def test_formats_by_pattern_with_biases_and_a_tied_head(tmp_path):
 def test_quantising_refuses_before_it_changes_anything():
     model = tiny("llama", intermediate_size=72)
     for error, cause, arguments in [
-        (ValueError, "unknown format", {"format": "int4"}),
+        (ValueError, "unknown format", {"format": "int3"}),
         (ValueError, "'mlp.upp' matches no", {"exclude": ["mlp.upp"]}),
         (ValueError, "no layer to quantise.*multiple of 16", {"format": {"down_proj": "fp8"}}),
         (TypeError, "load the model with dtype", {"model": copy.deepcopy(model).float()}),

@@ -124,7 +124,7 @@ ZEROS = torch.zeros(8, 2, dtype=torch.uint8)
         ({"zero_point": 8}, TypeError, "zero_point must be a tensor"),
         ({"format": "int4_g128_zp"}, ValueError, "zero_point is missing"),
         ({"format": "mxfp4", "zero_point": ZEROS}, ValueError, "mxfp4 weights have none"),
-        ({"input_scale": 1.0}, ValueError, "input_scale"),
+        ({"input_scale": 1.0}, nk.UnsupportedError, "input_scale"),
     ],
 )
 def test_what_does_not_fit_is_refused_by_name(change, error, cause):

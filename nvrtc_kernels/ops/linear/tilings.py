@@ -91,6 +91,7 @@ class Skinny(LinearTiling):
     def fits(self, problem: LinearProblem, target: Target) -> bool:
         format = problem.spec
         registers = 44 + format.registers + self.tokens * (self.tiles + (5 if self._looks_ahead(target) else 2)) // 2
+        registers += format.tile_registers * self.tiles
         if format.promotion_k:
             registers += self.tokens
         if format.has_block_scales:

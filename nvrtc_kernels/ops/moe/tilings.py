@@ -70,6 +70,7 @@ class Skinny(MoeTiling):
         layer, format, tiles = problem.layer, problem.layer.spec, problem.branches * self.tiles
         registers = 48 + format.registers + self.tokens * (tiles + 5) // 2
         registers += 2 * problem.branches * ceil_div(self.tiles, self.warps)  # the epilogue's
+        registers += format.tile_registers * tiles
         if format.promotion_k:
             registers += self.tokens
         if format.has_block_scales:
