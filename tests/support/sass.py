@@ -1,5 +1,6 @@
 """A cubin's machine code, as text."""
 
+import re
 import shutil
 import subprocess
 import tempfile
@@ -19,3 +20,8 @@ def disassemble(image):
         file.write(image)
         file.flush()
         return subprocess.run([nvdisasm(), "-c", file.name], capture_output=True, text=True, check=True).stdout
+
+
+def miscompiled_copies(image):
+    """From sm_90 on: each cp.async whose L2 policy ptxas lost, leaving a descriptor in an odd register."""
+    return re.findall(r"LDGSTS.*desc\[UR\d*[13579]\].*", disassemble(image))

@@ -15,6 +15,7 @@ from nvrtc_kernels.ops.attention.problem import AttentionProblem, MergeProblem
 from nvrtc_kernels.ops.hardware import register_budget
 from nvrtc_kernels.tools.bench.attention_cases import CASES
 from tests.command.test_command import command
+from tests.support.sass import miscompiled_copies
 
 LAYERS = {
     "llama": {"heads": 32, "kv_heads": 8, "head_dim": 128, "value_dim": 128, "page_size": 16},
@@ -51,10 +52,13 @@ def test_every_call_gets_one_of_a_few_kernels_that_prewarm_builds(problem, gpu, 
 def test_plans_build_well(gpu, layer):
     target, problem = gpu_target(gpu), AttentionProblem(**LAYERS[layer], dtype="fp16" if gpu == "t4" else "bf16")
     for program in programs(problem, target) + merge_programs(MergeProblem(problem.value_dim, problem.dtype), target):
-        built = Slot(program).obtain()[0].metadata
+        entry = Slot(program).obtain()[0]
+        built = entry.metadata
         used = resources(built)
         # A few words may spill. An array in local memory would be far more.
         assert used["spill_bytes"] <= 256 and not re.search("warning|serialized", built.log), program.params
+        if program.params.get("read_once") and target.capability >= 90:
+            assert not miscompiled_copies(entry.image)
         if program.name == "attention_wgmma":  # with fewer at launch, growing would wait for ever
             assert used["registers"] == register_budget(program.threads // 32)
 

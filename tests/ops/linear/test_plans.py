@@ -16,6 +16,7 @@ from nvrtc_kernels.ops.hardware import register_budget
 from nvrtc_kernels.ops.linear.plan import all_tilings, choose_tiling, programs
 from tests.support.oracle import FORMATS, k_for
 from tests.support.pairwise import EVERY_PAIR, pairwise
+from tests.support.sass import miscompiled_copies
 
 FAMILIES = {"sm_75": 40, "sm_80": 108, "sm_89": 128, "sm_90a": 132, "sm_100a": 148, "sm_120a": 188}
 problems = st.builds(
@@ -66,6 +67,13 @@ def test_default_plans_build_without_spills(format, arch):
 @pytest.mark.parametrize("arch", sorted(set(SHARED_BYTES) - set(FAMILIES)))
 def test_the_other_architectures_build(arch):
     assert_builds_well(LinearProblem(672, 672, "nvfp4"), Target(arch, 48, SHARED_BYTES[arch]))
+
+
+@pytest.mark.parametrize("gpu", ["b200", "rtx5090"])
+def test_ptxas_keeps_the_l2_policy_of_the_skinny_kernels_copies(gpu):
+    problem, target = LinearProblem(1352, 672, "nvfp4"), gpu_target(gpu)
+    program = choose_tiling(problem, target, 8).program(problem, target)
+    assert not miscompiled_copies(Slot(program).obtain()[0].image)
 
 
 def test_explain_says_which_kernel_or_why_none():
