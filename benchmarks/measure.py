@@ -49,7 +49,8 @@ PORTABLE = {
 }
 THREE = "34816x5120,7168x16384,4096x4096"
 INTEGERS = {
-    "int4": f"--format int4,int4_g128_zp,int4_g32 --shape {THREE} --rows 1,16,64,256,4096",
+    "int4": f"--format int4 --shape {THREE} --rows 1,16,64,256,4096",
+    "int4 variants": f"--format int4_g128_zp,int4_g32 --shape {THREE} --rows 1,16",
     "int4 moe": "--op moe --format int4",
 }
 PORTABLE_INTEGERS = {"int4 portable": f"--format int4,int4_g128_zp --shape {THREE} --rows 1,16"}

@@ -14,6 +14,7 @@ Cell = dict[str, Any]
 Results = dict[str, Any]
 X = "\N{MULTIPLICATION SIGN}"
 FORMATS = {"nvfp4": "NVFP4", "fp8": "FP8", "fp8_block": "block FP8", "mxfp4": "MXFP4", "mxfp8": "MXFP8"}
+FORMATS |= {"int4_g128": "INT4", "int4_g128_zp": "INT4 with zero points", "int4_g32": "INT4 in groups of 32"}
 EXPERTS = {512: "Nemotron-3-Super, 22 of 512", 128: "Qwen3-30B-A3B, 8 of 128"}
 
 
@@ -51,8 +52,7 @@ def twin(cell: Cell, others: Iterable[Cell]) -> Cell | None:
     return next((other for other in others if all(other.get(key) == cell.get(key) for key in keys)), None)
 
 
-def machine(r: Results) -> str:
-    found = r["machine"]
+def machine(found: Cell) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
     return f"The machine has an {found['gpu']} and {found['cores']} cores, with {versions}."
 
@@ -64,10 +64,12 @@ def headlines(r: Results) -> str:
         ("NVFP4 and FP8 at 17 to 256 rows", f"{speed(rows_in(r['wide'], 17, 256), 'humming')} Humming"),
         ("The same at 4,096 rows", f"{speed(rows_in(r['wide'], 4096, 4096), 'cublas')} cuBLAS on unquantised bf16"),
         ("NVFP4 experts at 1 to 4,096 tokens", f"{speed(r['moe'], 'humming')} Humming"),
+        ("INT4 at 1 and 16 rows", f"{speed(rows_in(r['int4'], 1, 16), 'humming')} Humming"),
         ("Attention in prefill", f"{speed(prefill, 'fa3')} FlashAttention-3"),
         ("Attention in decode", f"{speed(r['attention decode'][:3], 'fa3')} FlashAttention-3"),
     ]
-    return table(f"On an {r['machine']['gpu']} | Speed, side by side (geometric mean)", rows)
+    cards = " and ".join(dict.fromkeys(r[name]["gpu"] for name in ("machine", "int4 machine")))
+    return table(f"On an {cards} | Speed, side by side (geometric mean)", rows)
 
 
 def linear_summary(r: Results) -> str:
@@ -158,6 +160,28 @@ def experts(r: Results) -> str:
     return table("Experts | Tokens | Floor | Ours | Humming | Ratio | Ours, `batch_invariant` | Portable path", rows)
 
 
+def integers(r: Results) -> str:
+    few, portable = rows_in(r["int4"] + r["int4 variants"], 1, 16), r["int4 portable"]
+    groups = {
+        FORMATS[format] + suffix: [cell for cell in cells if cell["format"] == format]
+        for cells, suffix in ((few, ""), (portable, ", on the portable path"))
+        for format in dict.fromkeys(cell["format"] for cell in cells)
+    }
+    rows = [
+        (title, *(speed(cells, peer, lowest=True) for peer in ("floor", "humming"))) for title, cells in groups.items()
+    ]
+    return table("At 1 and 16 rows, relative to | the floor (lowest cell) | Humming (lowest cell)", rows)
+
+
+def integer_experts(r: Results) -> str:
+    rows = [
+        (EXPERTS[c["experts"]], f"{c['rows']:,}", us(c, "floor"), us(c), us(c, "humming"), speed([c], "humming"))
+        for c in r["int4 moe"]
+    ]
+    mean = f"The geometric mean is {speed(r['int4 moe'], 'humming')} Humming."
+    return f"{table('INT4 experts | Tokens | Floor | Ours | Humming | Ratio', rows)}\n\n{mean}"
+
+
 def decode_step(r: Results) -> str:
     rows = [
         (c["rows"], us(c, "floor"), f"{us(c)} ({speed([c], 'floor')})", us(c, "humming"), speed([c], "humming"))
@@ -220,13 +244,17 @@ def host(r: Results) -> str:
 
 
 BLOCKS: dict[str, Callable[[Results], str]] = {
-    "machine": machine,
+    "machine": lambda r: machine(r["machine"]),
     "headlines": headlines,
     "linear": linear_summary,
     "few rows": lambda r: few_rows(r["decode"] + r["fp8"], {"ours": "Ours", "humming": "Humming", "cublas": "cuBLAS"}),
     "more rows": lambda r: by_rows(rows_in(r["wide"], 17, 4096), lambda c: f"{us(c)} ({speed([c], 'humming')})"),
     "invariance": lambda r: by_rows(r["invariant"], lambda c: relative_time(c, r["wide"])),
     "formats": lambda r: by_rows(r["formats"], lambda c: speed([c], "floor" if c["rows"] <= 16 else "cublas")),
+    "integer machine": lambda r: machine(r["int4 machine"]),
+    "integers": integers,
+    "integer rows": lambda r: by_rows(r["int4"], lambda c: f"{us(c)} ({speed([c], 'humming')})"),
+    "integer experts": integer_experts,
     "fp4": lambda r: (
         by_rows(r["mm_fp4"], lambda c: f"{us(c)} ({speed([c], 'floor')})")
         + f"\n\nThe geometric mean is {speed(r['mm_fp4'], 'floor')} of the floor."

@@ -226,7 +226,7 @@ def test_bench_checks_and_times_every_contender(dtype):
 def test_a_prewarmed_checkpoint_is_served_with_jit_off(dtype):
     folder = GOLDEN / "tiny_llama_mixed"
     command("prewarm", "--model", folder, "--dtype", dtype)
-    script = "from nvrtc_kernels.demo.layers import run_layers; print(run_layers(None)['disk_hits'])"
+    script = "from nvrtc_kernels.tools.demo.layers import run_layers; print(run_layers(None)['disk_hits'])"
     assert run(script, NVRTC_KERNELS_JIT="0") == "4"
 
 

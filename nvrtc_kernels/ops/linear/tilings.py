@@ -91,13 +91,11 @@ class Skinny(LinearTiling):
     def fits(self, problem: LinearProblem, target: Target) -> bool:
         format = problem.spec
         registers = 44 + format.registers + self.tokens * (self.tiles + (5 if self._looks_ahead(target) else 2)) // 2
-        registers += format.tile_registers * self.tiles
-        if format.promotion_k:
-            registers += self.tokens
+        registers += format.promotions * self.tokens
         if format.has_block_scales:
             registers += 6 * self.tiles
-        if not target.has.tma and format.bits == 8:
-            registers += 4 * self.tiles
+        if not target.has.tma:
+            registers += (format.tile_registers + 4 * (format.bits == 8)) * self.tiles
         if not target.has.cp_async:
             registers += 12 + 6 * format.copies(self.tiles, 32)
         if registers > register_budget(self.ctas_per_sm * self.warps):

@@ -70,9 +70,7 @@ class Skinny(MoeTiling):
         layer, format, tiles = problem.layer, problem.layer.spec, problem.branches * self.tiles
         registers = 48 + format.registers + self.tokens * (tiles + 5) // 2
         registers += 2 * problem.branches * ceil_div(self.tiles, self.warps)  # the epilogue's
-        registers += format.tile_registers * tiles
-        if format.promotion_k:
-            registers += self.tokens
+        registers += format.promotions * self.tokens
         if format.has_block_scales:
             registers += 4 * tiles
         if layer.dtype == "fp16":
@@ -84,7 +82,7 @@ class Skinny(MoeTiling):
         if not target.has.tma:
             registers += 12
         if not target.has.cp_async:
-            registers += 6 * problem.branches * format.copies(self.tiles, 32)
+            registers += 6 * problem.branches * format.copies(self.tiles, 32) + format.tile_registers * tiles
         if registers > register_budget(self.teams * self.warps):
             return False
         return self._shared_bytes(problem, target) <= target.shared_bytes

@@ -34,7 +34,7 @@ class Format:
     promotion_k: int = 0  # in the skinny kernels
     wide_promotion_k: int = 0  # in the others
     registers: int = 0  # that its decoder needs, beyond those of the simplest one
-    tile_registers: int = 0  # and further ones for each tile that a warp of a skinny kernel has in flight
+    tile_registers: int = 0  # and further ones for each of a warp's tiles, in the portable skinny kernels
     fp16_registers: int = 0  # and further ones for fp16 activations, in the experts' skinny kernel
     has_zero_point: bool = False  # one for each scale, in the last field
     family: str = ""  # the name that it shares with variants, which a weight's tensors tell apart
@@ -66,6 +66,11 @@ class Format:
     @property
     def groups_per_tile(self) -> int:
         return ceil_div(TILE_K, self.group or TILE_K)
+
+    @property
+    def promotions(self) -> int:
+        """In each k-block of a skinny kernel."""
+        return self.promotion_k and TILE_K // self.promotion_k
 
     @property
     def code_bytes(self) -> int:
@@ -106,7 +111,7 @@ def _integers(bits: int) -> Iterator[Format]:
                 (4 if wide else 2,) * bool(group) + (1,) * zero_point,
                 promotion_k=min(group, TILE_K),
                 registers=4 * (bool(group) + zero_point + (group == 32)),
-                tile_registers=2 * (group == 32) + zero_point,
+                tile_registers=2 * bool(group) + zero_point,
                 has_zero_point=zero_point,
                 family=family,
                 whole_row=f"{family}_row" + "_zp" * zero_point,

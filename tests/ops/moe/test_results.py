@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import nvrtc_kernels as nk
-from tests.support.oracle import FORMATS, k_for, k_multiple, poisoned, random_experts, random_routes
+from tests.support.oracle import FORMATS, integer_parts, k_for, k_multiple, poisoned, random_experts, random_routes
+from tests.support.pairwise import EVERY_PAIR
 
 gpu = pytest.mark.gpu
 # With 8 experts and 2 choices, these reach every plan on every architecture.
@@ -28,8 +29,15 @@ def run_and_check(layer, packed, x, ids, weights, **options):
     return out
 
 
-@pytest.mark.parametrize("activation", ["swiglu", "relu2"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("format", "activation"),
+    [
+        (format, activation)
+        for turn, format in enumerate(FORMATS)
+        for activation in ("swiglu", "relu2")
+        if EVERY_PAIR or not integer_parts(format) or (activation == "relu2") == (turn % 3 == 0)
+    ],
+)
 def test_matches_fp64_at_a_width_that_fits_no_tile(format, activation, dtype, device):
     dtype = dtype if (FORMATS.index(format) + (activation == "relu2")) % 2 == 0 else torch.float16
     hidden, width = (k_for(format, size) for size in ((352, 672) if device == "cuda" else (96, 160)))
