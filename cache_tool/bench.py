@@ -34,26 +34,42 @@ Labelled = tuple[dict[str, object], Any]  # a table row's first columns, and its
 
 
 def bench(
-    op: Annotated[str, typer.Option(help="linear, moe, attention or mm_fp4.")] = "linear",
+    op: Annotated[str, typer.Option(metavar="NAME", help="linear, moe, attention or mm_fp4.")] = "linear",
     case: Annotated[
         list[str] | None,
-        typer.Option(help="For moe, a model. For attention: prefill, long-prefill, decode or corners. Default: all."),
+        typer.Option(
+            metavar="NAME",
+            help="For moe: nemotron-3-super or qwen3-30b-a3b. "
+            "For attention: prefill, long-prefill, decode or corners. Default: all.",
+        ),
     ] = None,
-    shape: Annotated[list[str] | None, typer.Option(metavar="NxK", help="Default: Qwen3.8-27B's NVFP4 layers.")] = None,
-    format: Annotated[list[str] | None, typer.Option(help="Default: nvfp4.")] = None,
-    dtype: Annotated[str, typer.Option(help="bf16 or fp16.")] = "bf16",
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NxK", help="A linear layer. Repeatable. Default: Qwen3.8-27B's NVFP4 layers."),
+    ] = None,
+    format: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="The weights' format, as for prewarm. Repeatable. Default: nvfp4."),
+    ] = None,
+    dtype: Annotated[str, typer.Option(metavar="NAME", help="The activations' dtype: bf16 or fp16.")] = "bf16",
     rows: Annotated[
-        str | None, typer.Option(help="Values of M, separated by commas. Default: 1,9,16; for moe 1,16,256,4096.")
+        str | None,
+        typer.Option(
+            metavar="COUNTS",
+            help="Numbers of rows or tokens, separated by commas. Default: 1,9,16; for moe 1,16,256,4096.",
+        ),
     ] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Time our batch-invariant calls.")] = False,
     interleaved: Annotated[
         bool, typer.Option("--interleaved", help="Also time with a torch kernel between calls.")
     ] = False,
     host: Annotated[bool, typer.Option("--host", help="Also time the host's part of an eager call.")] = False,
-    plot: Annotated[Path | None, typer.Option(help="Draw speed against M into this image. Needs matplotlib.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw speed against rows into this image. Needs matplotlib.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time an op beside the read floor and the other libraries that are installed. Checks each result."""
+    """Check and time an op, beside the read floor and the installed peers."""
     op = _pick("--op", [op], {name: name for name in _FLAGS})[0]
     given = {"--case": case, "--shape": shape, "--format": format, "--rows": rows, "--plot": plot}
     for flag, value in (given | {"--batch-invariant": batch_invariant, "--interleaved": interleaved}).items():

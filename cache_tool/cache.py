@@ -1,49 +1,55 @@
 """The verbs that look after the cache."""
 
-import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
 from nvrtc_kernels.jit import bundle, settings, upkeep
 
-from .text import AsJson, parse_age, parse_size, print_json, print_table
+from .text import AsJson, date, parse_age, parse_size, print_json, print_table
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")]
 
 
-def list_entries(as_json: AsJson = False) -> None:
+def list_entries(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[WORD]...", help="List only kernels whose names hold all of these, such as sm_90a moe."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """List the kernels in the writable and the read-only caches."""
-    entries = [stored.summary() for stored in upkeep.scan()]
+    entries = [
+        stored.summary() for stored in upkeep.scan() if all(w.lower() in stored.name.lower() for w in words or ())
+    ]
     if as_json:
         print_json(entries)
         return
     if entries:
         rows = [
-            (
-                e["key"][:12],
-                e["arch"],
-                e["kernel"],
-                e["label"],
-                e["bytes"],
-                time.strftime("%F", time.localtime(e["last_used"])),
-            )
+            (e["key"][:12], e["arch"], e["kernel"], e["label"], decimal(e["bytes"]), date(e["last_used"]))
             for e in entries
         ]
-        print_table(("key", "arch", "kernel", "shape", "bytes", "last used"), rows)
+        print_table(("key", "arch", "kernel", "shape", "size", "last used"), rows)
     roots = ", ".join(map(str, [settings.cache_dir(), *settings.read_only_caches()]))
-    typer.echo(f"{len(entries)} kernels, {sum(entry['bytes'] for entry in entries) / 1e6:.1f} MB, in {roots}")
+    typer.echo(f"{len(entries)} kernels, {decimal(sum(entry['bytes'] for entry in entries))}, in {roots}")
 
 
-def show(key: Annotated[str, typer.Argument(help="A key from `list`, or its start.")], as_json: AsJson = False) -> None:
+def show(
+    key: Annotated[str, typer.Argument(metavar="KEY", help="A key from `list`, or its start.")], as_json: AsJson = False
+) -> None:
     """Print one kernel's options, registers, shared memory and source."""
     details = upkeep.describe(key)
     if as_json:
         print_json(details)
         return
     source = details.pop("source")
-    for name, value in (details | {"options": " ".join(map(str, details["options"]))}).items():
+    details |= {"options": " ".join(map(str, details["options"])), "last_used": date(details["last_used"])}
+    for name, value in details.items():
         typer.echo(f"// {name.replace('_', ' ')}: {'not known for PTX' if value is None else value}")
     typer.echo(f"\n{source}")
 
@@ -52,28 +58,33 @@ def verify(
     fix: Annotated[bool, typer.Option("--fix", help="Remove the damaged entries of the writable cache.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check every entry's checksum. Fails if a damaged one remains."""
+    """Check every entry's checksum. Fails if one is unreadable, or if a damaged one remains."""
     entries = upkeep.scan()
-    damaged = {stored: damage for stored in entries if (damage := stored.damage())}
+    faults = {stored: fault for stored in entries if (fault := stored.fault())}
+    damaged = {stored: str(fault) for stored, fault in faults.items() if isinstance(fault, ValueError)}
+    unreadable = {stored: fault.strerror for stored, fault in faults.items() if isinstance(fault, OSError)}
     removed = [stored for stored in damaged if fix and stored.root == settings.cache_dir()]
     if removed:
         upkeep.remove(removed)
     if as_json:
         details = [{"path": str(stored.path), "damage": damage} for stored, damage in damaged.items()]
-        print_json({"entries": len(entries), "damaged": details, "removed": len(removed)})
+        unread = [{"path": str(stored.path), "cause": cause} for stored, cause in unreadable.items()]
+        print_json({"entries": len(entries), "damaged": details, "unreadable": unread, "removed": len(removed)})
     else:
-        for stored, damage in damaged.items():
-            typer.echo(f"{stored.path}: {damage}")
-        typer.echo(f"{len(entries)} entries, {len(damaged)} damaged, {len(removed)} removed")
-    raise typer.Exit(int(len(damaged) > len(removed)))
+        for stored, cause in (damaged | unreadable).items():
+            typer.echo(f"{stored.path}: {cause}")
+        more = f", {len(unreadable)} unreadable" if unreadable else ""
+        typer.echo(f"{len(entries)} entries, {len(damaged)} damaged, {len(removed)} removed{more}")
+    raise typer.Exit(int(len(faults) > len(removed)))
 
 
 def prune(
     max_size: Annotated[
-        str | None, typer.Option(help="Keep the most recently used up to this size, such as 500MB.")
+        str | None, typer.Option(metavar="SIZE", help="Keep the most recently used up to this size, such as 500MB.")
     ] = None,
     max_age: Annotated[
-        str | None, typer.Option("--max-age", "--older-than", help="Remove what was unused this long, such as 30d.")
+        str | None,
+        typer.Option("--max-age", "--older-than", metavar="AGE", help="Remove what was unused this long, such as 30d."),
     ] = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
@@ -97,16 +108,20 @@ def _remove(entries: list[upkeep.Stored], dry_run: bool, as_json: bool) -> None:
     if as_json:
         print_json({"removed": len(entries), "bytes": size, "dry_run": dry_run})
     else:
-        typer.echo(f"{'Would remove' if dry_run else 'Removed'} {len(entries)} kernels, {size / 1e6:.1f} MB")
+        typer.echo(f"{'Would remove' if dry_run else 'Removed'} {len(entries)} kernels, {decimal(size)}")
 
 
-def export_bundle(file: Path, as_json: AsJson = False) -> None:
+def export_bundle(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle to write.")], as_json: AsJson = False
+) -> None:
     """Write all cached kernels into one checksummed file."""
     count = bundle.export_bundle(file)
     print_json({"kernels": count, "file": str(file)}) if as_json else typer.echo(f"Exported {count} kernels to {file}")
 
 
-def import_bundle(file: Path, as_json: AsJson = False) -> None:
+def import_bundle(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A bundle that `export` wrote.")], as_json: AsJson = False
+) -> None:
     """Add an exported file's kernels to the writable cache: all of them, or none."""
     count, root = bundle.import_bundle(file), settings.cache_dir()
     print_json({"kernels": count, "cache": str(root)}) if as_json else typer.echo(

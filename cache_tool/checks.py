@@ -13,7 +13,9 @@ from .text import AsJson, print_json, print_table
 
 
 def demo(
-    gpu: Annotated[str | None, typer.Option(help="Only compile, for this GPU. Default without a GPU: h100.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only compile, for this GPU. Default without a GPU: h100.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run layers of a ModelOpt checkpoint through nk.linear, then again in a second process."""
@@ -54,7 +56,7 @@ def doctor(
         typer.Option("--validate", help="Try the kernels that never ran on this kind of GPU, and store what passes."),
     ] = False,
     time_limit: Annotated[
-        float, typer.Option(help="Seconds that --validate gives each kernel.")
+        float, typer.Option(metavar="SECONDS", help="The time that --validate gives each kernel.")
     ] = validation.DEFAULT_SECONDS,
     as_json: AsJson = False,
 ) -> None:

@@ -1,5 +1,7 @@
 """The prewarm verb."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -23,32 +25,62 @@ _UNTESTED = "Only Hopper's kernels have run on their own hardware."
 
 def prewarm(
     model: Annotated[
-        str | None, typer.Option(help=f"A folder, config file, Hub id or preset ({', '.join(PRESETS)}).")
+        str | None,
+        typer.Option(metavar="NAME|PATH", help=f"A folder, config file, Hub id or preset ({', '.join(PRESETS)})."),
     ] = None,
     shape: Annotated[list[str] | None, typer.Option(metavar="NxK", help="One linear layer. Repeatable.")] = None,
     spec: Annotated[list[str] | None, typer.Option(metavar="FILE|JSON", help="Recorded requests. Repeatable.")] = None,
     gpu: Annotated[
-        list[str] | None, typer.Option(help=f"{', '.join(GPUS)}. Default: this machine's. {_UNTESTED}")
+        list[str] | None,
+        typer.Option(metavar="NAME", help=f"{', '.join(GPUS)}. Repeatable. Default: this machine's. {_UNTESTED}"),
     ] = None,
-    arch: Annotated[list[str] | None, typer.Option(help="Every known GPU of an architecture, such as sm_86.")] = None,
-    sms: Annotated[list[int] | None, typer.Option(help="A further SM count for --arch.")] = None,
-    tp: Annotated[list[int] | None, typer.Option(help="Tensor-parallel ranks. Repeatable. Default: 1.")] = None,
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SM", help="Every known GPU of an architecture, such as sm_86. Repeatable."),
+    ] = None,
+    sms: Annotated[
+        list[int] | None, typer.Option(metavar="COUNT", help="A further SM count for --arch. Repeatable.")
+    ] = None,
+    tp: Annotated[
+        list[int] | None, typer.Option(metavar="RANKS", help="Tensor-parallel ranks. Repeatable. Default: 1.")
+    ] = None,
     expert_parallel: Annotated[
         bool, typer.Option("--expert-parallel", "--ep", help="Ranks hold whole experts.")
     ] = False,
-    format: Annotated[str | None, typer.Option(help=f"{FORMAT_NAMES}. Default: the model's own, or nvfp4.")] = None,
-    dtype: Annotated[list[str] | None, typer.Option(help="bf16 or fp16. Default: bf16, and fp16 on Turing.")] = None,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help=f"{FORMAT_NAMES}, or a variant such as int4_g32_zp. Default: the model's own, or nvfp4.",
+        ),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="The activations' dtype: bf16 or fp16. Repeatable. Default: bf16, and fp16 on Turing."
+        ),
+    ] = None,
     ops: Annotated[
         list[str] | None,
-        typer.Option(help="Some of linear,moe,attention,mm_fp4. Default: all, but mm_fp4 only for SM120."),
+        typer.Option(
+            metavar="NAMES",
+            help="Some of linear,moe,attention,mm_fp4. Default: all, but mm_fp4 only for SM120 and SM121.",
+        ),
     ] = None,
-    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Cover such calls too.")] = False,
+    batch_invariant: Annotated[
+        bool, typer.Option("--batch-invariant", help="Also build the kernels of batch-invariant calls.")
+    ] = False,
     page_size: Annotated[
-        list[int] | None, typer.Option(help="A paged KV cache's tokens per page, besides 1. Repeatable.")
+        list[int] | None,
+        typer.Option(metavar="TOKENS", help="A paged KV cache's tokens per page, besides 1. Repeatable. Default: 16."),
     ] = None,
     kv_dtype: Annotated[
         list[str] | None,
-        typer.Option(help="Of a paged KV cache: bf16, fp16 or fp8. Default: 16 bits, and fp8 if the model says so."),
+        typer.Option(
+            metavar="NAME",
+            help="A paged KV cache's dtype: bf16, fp16 or fp8. Repeatable. "
+            "Default: 16 bits, and fp8 if the model says so.",
+        ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Build again what is cached.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the layers and build nothing.")] = False,
@@ -63,6 +95,14 @@ def prewarm(
         raise ValueError("--tp and --expert-parallel cut a --model; with --shape, give the shard's own shape")
     if model is None and (page_size or kv_dtype):
         raise ValueError("--page-size and --kv-dtype describe the attention of a --model")
+    if (
+        shape
+        and (others := set(split_commas(ops)) & {"moe", "attention", "merge_state", "custom"})
+        and others == set(split_commas(ops))
+    ):
+        raise ValueError(
+            f"a --shape is a linear layer, so --ops {','.join(sorted(others))} leaves nothing to build; give a --model"
+        )
     job = Job()
     if spec:
         job.add_requests(request for each in spec for request in read_spec(each))
@@ -78,19 +118,30 @@ def prewarm(
         serving = Serving(split_commas(dtype), batch_invariant, page_size or [], split_commas(kv_dtype))
         job.add_listing(listing, targets, serving, split_commas(ops))
 
-    columns = "Compiling", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", visible=False)
-        report = job.run(
-            force=force,
-            dry_run=dry_run,
-            progress=lambda done, total: bar.update(task, completed=done, total=total, visible=True),
-        )
+    with _progress() as progress:
+        report = job.run(force=force, dry_run=dry_run, progress=progress)
     print_json(asdict(report)) if as_json else _print_report(report, dry_run)
     for skipped in report.skipped:
         typer.echo(f"error: no kernel for {', '.join(skipped['layers'])}: {skipped['reason']}", err=True)
     raise typer.Exit(int(bool(report.skipped)))
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar in a terminal. Anywhere else, as in an image build, a line for each tenth of the work."""
+
+    def line(done: int, total: int) -> None:
+        if 10 * done // total > 10 * (done - 1) // total:
+            typer.echo(f"Compiled {done} of {total} kernels", err=True)
+
+    if not (console := Console(stderr=True)).is_terminal:
+        yield line
+        return
+    with Progress(
+        "Compiling", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), console=console, transient=True
+    ) as bar:
+        task = bar.add_task("", visible=False)
+        yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
 
 
 def _sizes(shape: dict[str, Any]) -> str:
@@ -106,10 +157,15 @@ def _sizes(shape: dict[str, Any]) -> str:
 
 def _print_report(report: PrewarmReport, dry_run: bool) -> None:
     rows = [
-        (s["op"], s.get("format") or s.get("up_format", ""), _sizes(s), ", ".join(s.get("layers", ())))
+        (
+            s["op"],
+            s.get("format") or s.get("up_format", ""),
+            _sizes(s),
+            *(", ".join(map(str, s.get(key, ()))) for key in ("tp", "gpus", "layers")),
+        )
         for s in report.shapes
     ]
-    print_table(("op", "format", "shape", "layers"), rows)
+    print_table(("op", "format", "shape", "tp", "GPUs", "layers"), rows)
     for note in report.notes:
         typer.echo(f"note: {note}")
     built = f"{report.kernels - report.cached} to compile" if dry_run else f"{report.compiled} compiled"

@@ -2,18 +2,17 @@
 
 import json
 import re
+import time
 from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_SIZE_UNITS = {"": 1, "b": 1} | {
-    prefix + suffix: (1024 if suffix == "ib" else 1000) ** power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix in ("", "b", "ib")
-}
-_AGE_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_WIDEST_TABLE = 2**20
 
 
 def split_commas(values: Sequence[str] | None) -> list[str]:
@@ -26,19 +25,30 @@ def parse_shape(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _quantity(text: str, units: dict[str, int], example: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([a-z]*)", text.strip().lower())
-    if not match or match[2] not in units:
-        raise ValueError(f"expected {example}, not {text!r}")
-    return float(match[1]) * units[match[2]]
-
-
 def parse_size(text: str) -> int:
-    return int(_quantity(text, _SIZE_UNITS, "a size such as 500MB or 2GiB"))
+    import humanfriendly
+
+    try:
+        return humanfriendly.parse_size(text)
+    except humanfriendly.InvalidSize:
+        raise ValueError(f"expected a size such as 500MB or 2GiB, not {text!r}") from None
 
 
 def parse_age(text: str) -> float:
-    return _quantity(text, _AGE_UNITS, "an age such as 30d or 12h (units: s, m, h, d, w)")
+    import humanfriendly
+
+    if text.rstrip().endswith("M"):
+        raise ValueError(f"{text!r} could mean minutes or months; write minutes as 5min, and months in days, as 30d")
+    try:
+        if text.rstrip()[-1:].isalpha():  # a bare number could mean any unit
+            return humanfriendly.parse_timespan(text)
+    except humanfriendly.InvalidTimespan:
+        pass
+    raise ValueError(f"expected an age such as 30d or 12h (units: s, min, h, d, w, y), not {text!r}")
+
+
+def date(seconds: float) -> str:
+    return time.strftime("%F %R", time.localtime(seconds))
 
 
 def print_json(value: object) -> None:
@@ -47,7 +57,8 @@ def print_json(value: object) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Never wraps or shortens a cell, so keys can be copied and lines can be searched."""
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        typer.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    table, console = Table(*header, box=None, pad_edge=False), Console(width=_WIDEST_TABLE, color_system=None)
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    for line in console.render_lines(table, pad=False):
+        typer.echo("".join(segment.text for segment in line).rstrip())

@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ..quant.formats import FORMATS, FP8_BLOCK, ceil_div
+from .json_files import field, read_object
 from .names import canonical
 
 _WEIGHT = re.compile(r"(.+)\.(?:weight|weight_packed|qweight)")
@@ -14,6 +15,7 @@ _SCALED_BY_BYTES = {(4, "F8_E4M3"): "nvfp4"} | {
     (bits, dtype): f"mxfp{bits}" for bits in (4, 8) for dtype in ("U8", "F8_E8M0")
 }
 _PLAIN = ("F64", "F32", "F16", "BF16")
+INDEX = "model.safetensors.index.json"
 Header = dict[str, tuple[str, list[int]]]  # each tensor's dtype and shape
 
 
@@ -39,12 +41,36 @@ def read_header(path: Path) -> Header:
         raise ValueError(f"cannot read the header of {path}: {error}") from error
 
 
-def read_headers(folder: Path) -> dict[str, Found]:
-    """By canonical name."""
-    tensors = {
-        name: entry for path in sorted(folder.glob("*.safetensors")) for name, entry in read_header(path).items()
-    }
-    return {canonical(name): layer for name, layer in quantised_layers(tensors).items()}
+def read_index(folder: Path) -> dict[str, str]:
+    """Each tensor's file, if the checkpoint has an index. A copy in any other file is a stray one."""
+    index: dict[str, str] = (
+        field(read_object(folder / INDEX), "weight_map", dict, {}) if (folder / INDEX).exists() else {}
+    )
+    if not all(isinstance(file, str) for file in index.values()):
+        raise ValueError(f"{folder / INDEX} must give a file's name for each tensor")
+    return index
+
+
+def read_headers(folder: Path) -> tuple[dict[str, Found], list[str]]:
+    """The layers by canonical name, and why each file that cannot be read cannot."""
+    paths = sorted(folder.glob("[!.]*.safetensors"))  # macOS leaves its own data in hidden files of the same ending
+    tensors, faults, index = Header(), [], {}
+    try:
+        index = read_index(folder)
+    except ValueError as error:
+        faults.append(str(error))
+    indexed = set(index.values())
+    for path in [path for path in paths if path.name in indexed] or paths:
+        try:
+            own = path.name if path.name in indexed else None
+            tensors |= {
+                name: entry for name, entry in read_header(path).items() if not own or index.get(name, own) == own
+            }
+        except ValueError as error:
+            faults.append(str(error))
+    if absent := sorted(indexed - {path.name for path in paths}) if any(path.name in indexed for path in paths) else []:
+        faults.append(f"{folder / absent[0]} is in the index, but does not exist")
+    return {canonical(name): layer for name, layer in quantised_layers(tensors).items()}, faults
 
 
 def quantised_layers(tensors: Header) -> dict[str, Found]:

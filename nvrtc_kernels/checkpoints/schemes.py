@@ -26,6 +26,8 @@ _ALGORITHMS = {
 MODELOPT_FORMATS = tuple(dict.fromkeys(_ALGORITHMS.values()))
 # The algorithms that leave activations in 16 bits, by format.
 WEIGHT_ONLY = {"nvfp4": "W4A16_NVFP4", "fp8_block": "FP8_PB_WO", "mxfp4": "W4A16_MXFP4"}
+# What our own saves say, since ModelOpt has no such algorithm for FP8 or MXFP8.
+WEIGHTS_ALONE = "weight_only"
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ def _descriptions(source: Source) -> tuple[dict[str, Any], list[dict[str, Any]]]
 def quantises_activations(source: Source) -> bool:
     """Whether the checkpoint was made for W4A4 or W8A8."""
     inline, parts = _descriptions(source)
+    if inline.get(WEIGHTS_ALONE):
+        return False
     if groups := field(inline, "config_groups", dict, {}):
         return any(field(groups, name, dict, {}).get("input_activations") for name in groups)
     entries = [*parts, *(entry for part in parts for entry in field(part, "quantized_layers", dict, {}).values())]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import KernelError
+from ..jit.files import user_path
 from .json_files import field, read_object
 from .presets import PRESETS
 
@@ -28,7 +29,7 @@ class Source:
 
 def find_source(model: str | os.PathLike[str]) -> Source:
     """A folder, a config file, a preset or a Hub id, tried in that order."""
-    name, path = os.fspath(model), Path(model).expanduser()
+    name, path = os.fspath(model), user_path(model, "the model")
     if name and os.path.isdir(path):
         return _from_folder(path, None, None)
     if name and os.path.exists(path):

@@ -1,5 +1,6 @@
 """A checkpoint's quantised layers: checked against its configs, and read one at a time."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from safetensors import safe_open
 from ..errors import UnsupportedError
 from ..quant.formats import FORMATS
 from ..quant.formats.codec import Shard
-from .headers import Header, quantised_layers, read_header
+from .headers import Header, quantised_layers, read_header, read_index
 from .names import canonical
 from .schemes import read_scheme
 from .sources import Source
@@ -32,14 +33,17 @@ class StoredLayer:
     k: int
 
 
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return torch.equal(*(each.reshape(-1).view(torch.uint8) for each in (first, second)))
+
+
 class StoredModel:
     def __init__(self, files: Iterable[Path], source: Source) -> None:
-        header: Header = {}
         self._paths: dict[str, Path] = {}
-        for path in files:
-            header |= (entries := read_header(path))
-            self._paths |= dict.fromkeys(entries, path)
         self._files: dict[Path, Any] = {}
+        self.header = header = self._read_headers(list(files))
         self.leaves: dict[str, list[str]] = {}  # each module's tensors
         for key in header:
             module, _, leaf = key.rpartition(".")
@@ -53,9 +57,30 @@ class StoredModel:
         except UnsupportedError as error:
             raise UnsupportedError(f"cannot load {next(iter(self.names), 'the checkpoint')}: {error}") from error
 
+    def _read_headers(self, files: list[Path]) -> Header:
+        index, headers = read_index(files[0].parent), {path: read_header(path) for path in files}
+        for path, entries in headers.items():
+            for key in entries:
+                if key not in self._paths or index.get(key) == path.name:
+                    self._paths[key] = path
+        # Each tensor that lies in several files with different values, and the file whose copy is the stray one.
+        self.strays = {
+            key: path
+            for path, entries in headers.items()
+            for key in entries
+            if self._paths[key] != path and not _same(self.tensor(key), self._open(path).get_tensor(key))
+        }
+        for key in (key for key in self.strays if index.get(key) != self._paths[key].name):
+            raise ValueError(f"cannot load {key}: {self._paths[key]} and {self.strays[key]} give it different values")
+        return {key: headers[path][key] for key, path in self._paths.items()}
+
+    def declared(self, name: str) -> str | None:
+        """The format that the configs give a module."""
+        return self._scheme.format_of(canonical(name)) if self._scheme else None
+
     def describe(self, name: str) -> StoredLayer:
         """Refuses a layer whose tensors do not give its exact value."""
-        declared = self._scheme.format_of(canonical(name)) if self._scheme else None
+        declared = self.declared(name)
         if declared and declared not in FORMATS:
             raise UnsupportedError(f"cannot load {name}: {declared} is not supported")
         if name not in self.leaves:
@@ -63,6 +88,9 @@ class StoredModel:
         known = (*_WEIGHTS, *_SCALES, *_GLOBAL_SCALES, *CALIBRATION, "bias")
         if extra := [leaf for leaf in self.leaves[name] if leaf not in known]:
             raise UnsupportedError(f"cannot load {name}: no supported format has a tensor named {extra[0]}")
+        for rivals in (_WEIGHTS, _SCALES, _GLOBAL_SCALES):
+            if set(rivals) <= set(self.leaves[name]):
+                raise ValueError(f"cannot load {name}: it has both {' and '.join(rivals)}, and only one can count")
         if (found := self._found.get(name)) is None:
             raise ValueError(f"cannot load {name}: it has a weight_scale, but no quantised weight")
         if not self._key(name, _SCALES):
@@ -81,7 +109,27 @@ class StoredModel:
         scales = self.tensor(scale)
         if layer.format == "fp8_block" and scales.dim() < 2 and scales.numel() == 1:  # ModelOpt's form of one block
             scales = scales.reshape(1, 1)
+        if factor and not self.tensor(factor).is_floating_point():
+            raise ValueError(f"cannot load {factor}: its dtype is {self.tensor(factor).dtype}, but a scale is a float")
+        if factor and not self.tensor(factor).float().isfinite().all():  # the reciprocal of infinity would pass
+            raise ValueError(f"cannot load {factor}: it holds NaN or infinity")
+        for key in filter(None, (factor, scale if layer.format in ("fp8", "fp8_block") else "")):
+            values = self.tensor(key).float()
+            if values.numel() and ((values < 0).any() or not values.any()):
+                warnings.warn(f"{key} is zero or negative, which no calibration gives; is it damaged?", stacklevel=2)
         return self.tensor(weight), scales, self._multiplier(factor) if factor else None
+
+    def refuse_bare_codes(self, key: str) -> None:
+        """FP8 codes that were widened and lost their scale pass for an unquantised weight, but for their values."""
+        name, _, leaf = key.rpartition(".")
+        if leaf == "weight" and len(self.header[key][1]) == 2 and (declared := self.declared(name)):
+            sample = self.tensor(key).flatten()[:4096].float()
+            if (sample.abs() >= 16).any() and torch.equal(sample.to(torch.float8_e4m3fn).float(), sample):
+                raise ValueError(f"cannot load {name}: it holds {declared} codes, but its weight_scale is missing")
+
+    def weight_keys(self, name: str) -> list[str]:
+        """Of the tensors that give a module's weight."""
+        return [f"{name}.{leaf}" for leaf in self.leaves[name] if leaf in (*_WEIGHTS, *_SCALES, *_GLOBAL_SCALES)]
 
     def calibration(self, name: str) -> dict[str, torch.Tensor]:
         """A module's activation and KV scales, by ModelOpt's names."""
@@ -89,10 +137,13 @@ class StoredModel:
         return {leaf.replace("_global", ""): self._multiplier(f"{name}.{leaf}").clone() for leaf in leaves}
 
     def tensor(self, key: str) -> torch.Tensor:
-        if (path := self._paths[key]) not in self._files:
-            self._files[path] = safe_open(path, "pt")
-        tensor: torch.Tensor = self._files[path].get_tensor(key)
+        tensor: torch.Tensor = self._open(self._paths[key]).get_tensor(key)
         return tensor
+
+    def _open(self, path: Path) -> Any:
+        if path not in self._files:
+            self._files[path] = safe_open(path, "pt")
+        return self._files[path]
 
     def _multiplier(self, key: str) -> torch.Tensor:
         """compressed-tensors' global scales divide."""

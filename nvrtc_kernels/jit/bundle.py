@@ -6,6 +6,7 @@ that. Nothing is compressed, so nothing can unpack to more than the file's size.
 
 import contextlib
 import hashlib
+import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,12 +25,15 @@ _RECORD = struct.Struct("<HI")
 def export_bundle(path: Path) -> int:
     """Writes every entry that a lookup would find, and returns their number."""
     scanned = upkeep.scan()
-    sound = {stored.name: stored for stored in reversed(scanned) if not stored.damage()}
+    sound = {stored.name: stored for stored in reversed(scanned) if not stored.fault()}
     if damaged := [stored for stored in scanned if stored.name not in sound]:
+        if isinstance(fault := damaged[0].fault(), OSError):
+            raise KernelError(f"cannot read {damaged[0].path}: {fault.strerror}")
         raise KernelError(f"{damaged[0].path} is damaged; `nvrtc-kernels verify --fix` removes damaged entries")
     if not sound:
         raise KernelError(f"the cache {settings.cache_dir()} is empty, so there is nothing to export")
-    if not path.parent.is_dir() or path.is_dir():
+    path = Path(os.path.realpath(path))  # the file behind a link is replaced, and the link stays
+    if not path.parent.is_dir() or (os.path.lexists(path) and not path.is_file()):
         raise KernelError(f"cannot write {path}: it must name a file in an existing folder")
     checksum = hashlib.sha256()
     with files.temporary_beside(path) as temporary:
@@ -62,8 +66,10 @@ def import_bundle(path: Path) -> int:
                 if not (root / name).parent.resolve().is_relative_to(root.resolve()):
                     raise ValueError(f"a link leads {(root / name).parent} out of the cache")
                 place = files.make_folders(root, name)
+                if place.is_dir() and not place.is_symlink():
+                    raise ValueError(f"a folder lies at {place}, where an entry belongs")
                 temporary = cleanup.enter_context(files.temporary_beside(place))
-                with files.create_durably(temporary) as copy:
+                with files.create_durably(temporary, shared=True) as copy:
                     copy.write(data)
                 staged.append((temporary, place))
             for temporary, place in staged:

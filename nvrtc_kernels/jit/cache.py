@@ -32,6 +32,7 @@ class Slot:
         identity = json.dumps([self.source, self.options, compiler.NVRTC_MAJOR])
         self.key = hashlib.sha256(identity.encode()).hexdigest()[:32]
         self.name = f"{program.target.compile_arch}/{program.name}/{program.label}-{self.key}.cubin"
+        self._forbidden: Path | None = None  # a cache that find() was not allowed to read
 
     def find(self) -> Entry | None:
         """Takes no lock and never loads NVRTC. A bad entry is a miss."""
@@ -40,6 +41,9 @@ class Slot:
             path = root / self.name
             try:
                 found = entry.decode(files.read_regular(path, entry.MAX_BYTES), self.name)
+            except PermissionError:
+                self._forbidden = root
+                continue
             except (OSError, ValueError):
                 continue
             with contextlib.suppress(OSError):
@@ -81,6 +85,8 @@ class Slot:
             return found, False
         state = "was refused by the driver" if refused else "is not in the cache"
         message = f"{self.name} {state}, and NVRTC_KERNELS_JIT=0 forbids compiling it."
+        if self._forbidden:
+            message += f" This user may not read it from {self._forbidden}."
         if request:
             message += (
                 f" Build it with:\nnvrtc-kernels prewarm{' --force' * refused} --spec {shlex.quote(request.to_json())}"

@@ -14,6 +14,13 @@ from typing import BinaryIO
 TEMPORARY_GLOB = f".{'[0-9a-f]' * 32}.tmp"
 
 
+def user_path(text: str | os.PathLike[str], what: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{what} is {os.fspath(text)!r}, but that user has no home folder") from None
+
+
 def open_regular(path: Path, limit: int) -> BinaryIO:
     """Raises ValueError for what could block or fill memory: a pipe, a device, more than `limit` bytes."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -56,8 +63,12 @@ def temporary_beside(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def create_durably(path: Path) -> Iterator[BinaryIO]:
+def create_durably(path: Path, *, shared: bool = False) -> Iterator[BinaryIO]:
+    """Whoever may read the folder may read a `shared` file, whatever the umask."""
     with path.open("xb") as file:
+        if shared:
+            with contextlib.suppress(OSError):  # some mounts have no modes
+                path.chmod(stat.S_IMODE(path.stat().st_mode) | path.parent.stat().st_mode & 0o044)
         yield file
         file.flush()
         os.fsync(file.fileno())
@@ -65,7 +76,7 @@ def create_durably(path: Path) -> Iterator[BinaryIO]:
 
 def write_atomically(path: Path, data: bytes) -> None:
     with temporary_beside(path) as temporary:
-        with create_durably(temporary) as file:
+        with create_durably(temporary, shared=True) as file:
             file.write(data)
         temporary.replace(path)
 

@@ -10,19 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from jinja2.sandbox import SandboxedEnvironment
 
 from ..errors import CompileError
 from .program import Program
+from .sandbox import literal, render_text
 from .structs import Struct
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the templates inside the package; a checkout, beside it.
 TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
-
-
-def _literal(value: object) -> object:
-    return str(value).lower() if isinstance(value, bool) else value
 
 
 _SYNTAX: dict[str, Any] = {
@@ -34,7 +30,7 @@ _SYNTAX: dict[str, Any] = {
     "comment_end_string": "#}",
     "line_statement_prefix": "#%",
     "undefined": jinja2.StrictUndefined,
-    "finalize": _literal,
+    "finalize": literal,
     "keep_trailing_newline": True,
 }
 
@@ -80,14 +76,10 @@ def render(program: Program, *folders: Path) -> str:
     names = {"name": program.name, "capability": program.target.capability}
     try:
         if program.inline:
-            # A spec can carry a user's template, so it gets no access to Python or to files.
-            sandbox = SandboxedEnvironment(loader=jinja2.DictLoader({}), **_SYNTAX)
-            template = sandbox.from_string(program.template)
-        else:
-            template = _library(*folders).get_template(program.template)
-            names |= _library_names(program)
-        return template.render(program.params, **names)
-    except (jinja2.TemplateError, ArithmeticError, TypeError) as error:
+            return render_text(program.template, {**program.params, **names}, _SYNTAX)
+        template = _library(*folders).get_template(program.template)
+        return template.render(program.params, **names, **_library_names(program))
+    except Exception as error:  # a user's template can raise anything
         line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise CompileError(
             f"cannot render the template of {program.name}{line}: {type(error).__name__}: {error}"

@@ -5,28 +5,31 @@ from pathlib import Path
 
 import platformdirs
 
+from ..variables import choices, flag
+from .files import user_path
+
 GATED = ("mm_fp4", "attention")  # the ops with a kernel that never ran on its hardware
+_HOMELESS = Path(os.devnull, "no-home-folder")
 
 
 def cache_dir() -> Path:
-    """The writable cache."""
-    chosen = os.environ.get("NVRTC_KERNELS_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("nvrtc_kernels")
+    """The writable cache. A user with no home folder gets one that is empty and that nobody can write."""
+    if chosen := os.environ.get("NVRTC_KERNELS_CACHE_DIR"):
+        return user_path(chosen, "NVRTC_KERNELS_CACHE_DIR")
+    try:
+        usual = platformdirs.user_cache_path("nvrtc_kernels")
+    except RuntimeError:
+        return _HOMELESS
+    return usual if usual.is_absolute() else _HOMELESS
 
 
 def read_only_caches() -> list[Path]:
-    return [
-        Path(part).expanduser() for part in os.environ.get("NVRTC_KERNELS_CACHE_PATH", "").split(os.pathsep) if part
-    ]
+    parts = os.environ.get("NVRTC_KERNELS_CACHE_PATH", "").split(os.pathsep)
+    return [user_path(part, "NVRTC_KERNELS_CACHE_PATH") for part in parts if part]
 
 
 def jit_allowed() -> bool:
-    value = os.environ.get("NVRTC_KERNELS_JIT", "").strip().lower()
-    if value in ("", "1", "true", "yes", "on"):
-        return True
-    if value in ("0", "false", "no", "off"):
-        return False
-    raise ValueError(f"NVRTC_KERNELS_JIT must be 0 or 1, not {value!r}")
+    return flag("NVRTC_KERNELS_JIT", True)
 
 
 def forced_arch() -> str | None:
@@ -37,12 +40,9 @@ def forced_arch() -> str | None:
 def record_file() -> Path | None:
     """Where to note the kernels that this process uses."""
     chosen = os.environ.get("NVRTC_KERNELS_RECORD")
-    return Path(chosen).expanduser() if chosen else None
+    return user_path(chosen, "NVRTC_KERNELS_RECORD") if chosen else None
 
 
 def unvalidated() -> set[str]:
     """The ops whose untried kernels the user wants without a validation."""
-    names = {part.strip() for part in os.environ.get("NVRTC_KERNELS_UNVALIDATED", "").lower().split(",")} - {""}
-    if unknown := sorted(names - set(GATED)):
-        raise ValueError(f"NVRTC_KERNELS_UNVALIDATED must list some of {','.join(GATED)}, not {unknown[0]!r}")
-    return names
+    return choices("NVRTC_KERNELS_UNVALIDATED", GATED)

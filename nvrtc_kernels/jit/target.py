@@ -86,6 +86,11 @@ class Target:
         return _capabilities(self.arch)
 
     @property
+    def name(self) -> str:
+        """The known GPUs that it stands for, such as h100/h200, or else its architecture and SMs."""
+        return "/".join(name for name in GPUS if gpu_target(name) == self) or f"{self.arch} ({self.sms} SMs)"
+
+    @property
     def compile_arch(self) -> str:
         return self.arch.replace("sm_", "compute_") if self.ptx else self.arch
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,13 +28,14 @@ class Stored:
     def read(self) -> entry.Entry:
         return entry.decode(files.read_regular(self.path, entry.MAX_BYTES), self.name)
 
-    def damage(self) -> str | None:
+    def fault(self) -> OSError | ValueError | None:
+        """A ValueError if it is damaged. An OSError if it cannot be read, which says nothing about its contents."""
         try:
             self.read()
         except FileNotFoundError:
             return None  # pruned meanwhile
         except (OSError, ValueError) as error:
-            return str(error)
+            return error
         return None
 
     def summary(self) -> dict[str, Any]:
@@ -43,11 +44,22 @@ class Stored:
         return parts.groupdict() | {"bytes": self.size, "last_used": int(self.used), "path": str(self.path)}
 
 
+def _children(folder: Path) -> list[Path]:
+    """A folder that cannot be read is not taken for an empty one."""
+    try:
+        return sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise KernelError(f"cannot read the cache's folder {folder}: {error.strerror}") from error
+
+
 def scan(roots: Iterable[Path] | None = None) -> list[Stored]:
     """The entries of these caches, or of all in the order of a lookup. Opens none of them."""
     found = []
     for root in dict.fromkeys([settings.cache_dir(), *settings.read_only_caches()] if roots is None else roots):
-        for path in sorted(root.glob("*/*/*.cubin")):
+        archs = (folder for folder in _children(root) if folder.name.startswith(("sm_", "compute_")))
+        for path in (path for arch in archs for kernel in _children(arch) for path in _children(kernel)):
             name = path.relative_to(root).as_posix()
             with contextlib.suppress(FileNotFoundError):
                 if entry.NAME.fullmatch(name):
@@ -106,10 +118,13 @@ def choose_to_prune(max_bytes: int | None, max_seconds: float | None) -> list[St
     return chosen
 
 
-def remove(entries: Iterable[Stored]) -> None:
+def remove(entries: Sequence[Stored]) -> None:
     """Safe beside running processes, which hold their kernels in memory. Folders and lock files stay for them."""
+    folders = {stored.path for stored in entries if stored.path.is_dir() and not stored.path.is_symlink()}
+    if full := next(filter(_children, folders), None):
+        raise KernelError(f"{full} is a folder with files in it, where an entry belongs. Nothing was removed.")
     for stored in entries:
-        stored.path.unlink(missing_ok=True)
+        stored.path.rmdir() if stored.path in folders else stored.path.unlink(missing_ok=True)
     for path in settings.cache_dir().glob(f"*/*/{files.TEMPORARY_GLOB}"):
         with contextlib.suppress(FileNotFoundError):
             if time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS:

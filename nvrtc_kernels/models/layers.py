@@ -17,6 +17,8 @@ from .families import FAMILIES, experts_activation, family_groups
 from .projections import Group, Projection
 from .usual_names import header_groups
 
+MAX_EXPERTS_IN_ALL = 2**18  # a config may give each one its own format, so each is looked up
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -48,7 +50,12 @@ class Listing:
     experts: dict[Experts, None] = field(default_factory=dict)  # the layers of the op "moe", paired
     attention: dict[Attention, set[str]] = field(default_factory=dict)
     fp8_kv: bool = False  # whether the checkpoint was made for an FP8 KV cache
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # about experts
+    unread: list[str] = field(default_factory=list)  # why some files of weights gave no layers
+    tps: dict[Layer | Attention, list[int]] = field(default_factory=dict)  # the numbers of ranks that give each shape
+
+    def note_tp(self, layer: Layer | Attention, tp: int) -> None:
+        self.tps[layer] = sorted({*self.tps.get(layer, ()), tp})
 
     def skip(self, names: Iterable[str], reason: str, op: str = "linear") -> None:
         for name in names:
@@ -67,12 +74,11 @@ def list_layers(
     model_type = config.get("model_type")
     known = isinstance(model_type, str) and model_type.lower() in FAMILIES
     scheme = uniform_scheme(get_format(format).name) if format else read_scheme(source)
-    try:
-        in_files = read_headers(source.folder) if source.folder and not format else {}
-    except ValueError:
-        if not (known and scheme):
-            raise
-        in_files = {}  # such as the pointer files of a clone without its weights; the configs are enough
+    in_files, faults = read_headers(source.folder) if source.folder and not format else ({}, [])
+    if faults and not (known and scheme):
+        raise ValueError(faults[0])
+    # A clone without its weights has only pointer files. The configs give most layers all the same.
+    listing.unread = [f"{fault}; any layer that only this file gives is left out" for fault in faults[:3]]
     if not known and not in_files:
         raise UnsupportedError(
             f"model_type {model_type!r} is not one of {', '.join(FAMILIES)}, and no safetensors file beside the config "
@@ -81,7 +87,10 @@ def list_layers(
     for tp in tps:
         lister = _Lister(listing, tp, expert_parallel, in_files)
         if known and scheme:
-            for group in family_groups(config, tp):
+            groups = list(family_groups(config, tp))
+            if (experts := sum(group.experts for group in groups) // 2) > MAX_EXPERTS_IN_ALL:
+                raise ValueError(f"the model's layers have {experts} experts in all; the limit is {MAX_EXPERTS_IN_ALL}")
+            for group in groups:
                 lister.add(group, scheme)
         unseen = {
             name: _as_declared(name, found, scheme) for name, found in in_files.items() if name not in lister.seen
@@ -116,6 +125,7 @@ def add_attention(listing: Listing, source: Source, tps: Iterable[int]) -> None:
         try:
             for name, layer in attention_layers(config, tp):
                 listing.attention.setdefault(layer, set()).add(name)
+                listing.note_tp(layer, tp)
         except ValueError as error:
             listing.skip(["attention"], str(error), "attention")
 
@@ -183,6 +193,7 @@ class _Lister:
             return
         layer = Layer(op, format, n, k, group.experts // (self.tp if by_expert else 1))
         self.listing.layers.setdefault(layer, set()).add(name)
+        self.listing.note_tp(layer, self.tp)
         if group.experts:
             ups, downs = self.stacks.setdefault(group.module, ({}, {}))
             (ups if isinstance(parts[0].k, int) else downs)[layer] = len(parts) == 2

@@ -26,6 +26,15 @@ def define_op_with_out(name: str, inputs: str, run: Callable[..., Any], fake: Ca
     define_op(f"{name}_out", f"({inputs}, Tensor(a!) out) -> ()", run_out, lambda *_: None)
 
 
+def call_op(name: str, *arguments: Any, out: torch.Tensor | None) -> torch.Tensor:
+    """One of the two that define_op_with_out made."""
+    if out is None:
+        result: torch.Tensor = getattr(torch.ops.nvrtc_kernels, name)(*arguments)
+        return result
+    getattr(torch.ops.nvrtc_kernels, f"{name}_out")(*arguments, out)
+    return out
+
+
 def is_eager(*tensors: torch.Tensor) -> bool:
     """False under torch.compile, under other tracers and for tensor subclasses, which must all see the op."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .autocast import without_autocast
 from .checkpoint import parse
 from .formats import get_format
 from .formats.checks import spelled
@@ -133,6 +134,7 @@ class PackedWeight:
         return _LAYOUTS[self._inputs](get_format(self._format), self.shape, self._dtype, self._tiles, self._scales)
 
     @torch.inference_mode()  # lets a weight that was packed in inference mode be reloaded outside it
+    @without_autocast
     def _fill(self, stored: Checkpoint, input_scale: torch.Tensor | None) -> "PackedWeight":
         storage = self._storage()
         factors = storage.write(stored)
@@ -146,6 +148,7 @@ class PackedWeight:
         self._loaded = True
         return self
 
+    @without_autocast
     def _checkpoint(self) -> Checkpoint:
         if not self._loaded:
             raise ValueError("this weight has no values: it came from the meta device and nothing was loaded into it")

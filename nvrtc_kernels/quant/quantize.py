@@ -5,6 +5,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
+from .autocast import without_autocast
 from .formats import FORMATS, Format, check_shape, get_format
 from .formats.checks import check_dimensions
 from .formats.codec import Checkpoint, Shard, ShardWithZeroPoint, codec_of, float_slices
@@ -36,6 +37,7 @@ def quantize(
 
 
 @torch.no_grad()
+@without_autocast
 def quantized(dense: Tensor, format: Format, per_row: bool = False) -> Checkpoint:
     if dense.dim() == 3:
         experts = [quantized(expert, format, per_row) for expert in dense]

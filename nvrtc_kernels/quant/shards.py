@@ -9,6 +9,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from .autocast import without_autocast
 from .checkpoint import parse
 from .formats import ceil_div, get_format
 from .formats.checks import spelled
@@ -160,6 +161,7 @@ def _narrow(stored: Checkpoint, dim: int, start: int, length: int) -> Checkpoint
     return stored.map(narrow)
 
 
+@without_autocast
 def _join(parts: list[Checkpoint], dim: int) -> Checkpoint:
     def join(name: str, first: Tensor) -> Tensor:
         if _unit(parts[0], name, dim):

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from ..errors import KernelError
@@ -101,7 +102,12 @@ def _torch() -> Finding:
 
 
 def _caches() -> Iterator[Finding]:
-    root, move = settings.cache_dir(), "set NVRTC_KERNELS_CACHE_DIR to a writable folder with room"
+    try:
+        root, others = settings.cache_dir(), settings.read_only_caches()
+    except ValueError as error:
+        yield Finding("cache", "error", str(error), "correct or unset that variable")
+        return
+    move = "set NVRTC_KERNELS_CACHE_DIR to a writable folder with room"
     try:
         existing = next(folder for folder in (root.absolute(), *root.absolute().parents) if folder.exists())
         with tempfile.TemporaryFile(dir=existing):
@@ -114,20 +120,21 @@ def _caches() -> Iterator[Finding]:
         yield Finding(
             "cache", "warning", f"{root} is not writable ({error.strerror}), so new kernels are not kept", move
         )
-    for cache in dict.fromkeys([root, *settings.read_only_caches()]):
+    yield from (_entries(cache, cache == root) for cache in dict.fromkeys([root, *others]))
+
+
+def _entries(cache: Path, is_writable: bool) -> Finding:
+    allow = "let this user read it"
+    try:
         entries = upkeep.scan([cache])
-        if cache != root and not cache.is_dir():
-            yield Finding("cache", "error", f"{cache} is no folder", "correct NVRTC_KERNELS_CACHE_PATH")
-        elif damaged := sum(bool(stored.damage()) for stored in entries):
-            fix = (
-                "nvrtc-kernels verify --fix, then prewarm again"
-                if cache == root
-                else "build that read-only cache again"
-            )
-            yield Finding(
-                "cache", "error", f"{cache} has {damaged} damaged or unreadable entries of {len(entries)}", fix
-            )
-        else:
-            yield Finding(
-                "cache", "ok", f"{cache}: {len(entries)} entries, {sum(stored.size for stored in entries) / 1e6:.1f} MB"
-            )
+    except KernelError as error:
+        return Finding("cache", "error", str(error), allow)
+    if not is_writable and not cache.is_dir():
+        return Finding("cache", "error", f"{cache} is no folder", "correct NVRTC_KERNELS_CACHE_PATH")
+    faults = [fault for stored in entries if (fault := stored.fault())]
+    if damaged := sum(isinstance(fault, ValueError) for fault in faults):
+        fix = "nvrtc-kernels verify --fix, then prewarm again" if is_writable else "build that read-only cache again"
+        return Finding("cache", "error", f"{cache} has {damaged} damaged entries of {len(entries)}", fix)
+    if faults:
+        return Finding("cache", "error", f"{cache} has {len(faults)} unreadable entries of {len(entries)}", allow)
+    return Finding("cache", "ok", f"{cache}: {len(entries)} entries, {sum(each.size for each in entries) / 1e6:.1f} MB")

@@ -45,13 +45,17 @@ class Job:
     def __init__(self) -> None:
         self.report = PrewarmReport()
         self._programs: dict[str, tuple[Target, list[Program]]] = {}  # by request
+        self._requested: dict[str, dict[str, Any]] = {}  # the report's shapes that requests made, by their text
 
     def add_requests(self, requests: Iterable[Request]) -> None:
         for request in requests:
             self._add(request)
             shape = {"op": request.op, **{k: v for k, v in asdict(request.problem).items() if k != "template"}}
-            if shape not in self.report.shapes:
-                self.report.shapes.append(shape)
+            if (key := repr(shape)) not in self._requested:
+                self._requested[key] = shape | {"gpus": []}
+                self.report.shapes.append(self._requested[key])
+            if request.target.name not in (gpus := self._requested[key]["gpus"]):
+                gpus.append(request.target.name)
 
     def add_listing(self, listing: Listing, targets: Sequence[Target], serving: Serving, ops: Sequence[str]) -> None:
         if unknown := [op for op in ops if op not in OPS]:
@@ -60,6 +64,12 @@ class Job:
         # Unless they are named, four-bit activations are for the GPUs that have their instruction.
         fp4_targets = [target for target in targets if "fp4_quantize" in wanted and (ops or FP4_GATE.applies(target))]
         skipped = Listing(skipped={key: set(names) for key, names in listing.skipped.items()})
+
+        def report(shape: dict[str, Any], layer: Layer | Attention, names: Iterable[str]) -> None:
+            gpus = [target.name for target in (fp4_targets if shape["op"] == "mm_fp4" else targets)]
+            self.report.shapes.append(
+                shape | {"layers": sorted(names), "tp": listing.tps.get(layer, [1]), "gpus": gpus}
+            )
 
         def add(op: str, names: Iterable[str], problems: Callable[[Target], Iterable[tuple[str, Any]]]) -> None:
             for target in fp4_targets if op == "mm_fp4" else targets:
@@ -73,12 +83,12 @@ class Job:
 
         for layer, names in listing.layers.items():
             if layer.op in wanted:
-                self.report.shapes.append(asdict(layer) | {"layers": sorted(names)})
+                report(asdict(layer), layer, names)
             if layer.op == "linear" and "linear" in wanted:
                 add("linear", names, partial(weight_problems, layer, serving))
         fp4_layers = [layer for layer in listing.layers if (layer.op, layer.format) == ("linear", "nvfp4")]
         for layer in fp4_layers if fp4_targets else ():
-            self.report.shapes.append(asdict(layer) | {"op": "mm_fp4", "layers": sorted(listing.layers[layer])})
+            report(asdict(layer) | {"op": "mm_fp4"}, layer, listing.layers[layer])
             add("mm_fp4", listing.layers[layer], partial(fp4_problems, layer, serving))
         if "mm_fp4" in ops and not fp4_layers:
             self._note("mm_fp4 has nothing to build: no linear layer is NVFP4")
@@ -87,10 +97,10 @@ class Job:
         for attention, names in listing.attention.items():
             for page_size, fp8 in caches_of(attention, serving, listing.fp8_kv):
                 if "attention" in wanted:
-                    self.report.shapes.append(_attention_shape(attention, page_size, fp8) | {"layers": sorted(names)})
+                    report(_attention_shape(attention, page_size, fp8), attention, names)
                 add("attention", names, partial(attention_problems, attention, page_size, fp8, serving))
 
-        for note in listing.notes if "moe" in wanted else ():
+        for note in [*listing.unread, *(listing.notes if "moe" in wanted else ())]:
             self._note(note)
         for (op, reason), names in skipped.skipped.items():
             # An engine may run experts and attention on other kernels, so only asking for them makes a gap a failure.

@@ -1,9 +1,9 @@
 """Specs: serialised requests, as a cache miss prints them and NVRTC_KERNELS_RECORD collects them."""
 
-from pathlib import Path
 from typing import Any
 
 from ..checkpoints.json_files import parse_values, read_text
+from ..jit.files import user_path
 from ..jit.request import SPEC_VERSION, Request
 from ..jit.target import Target
 from ..ops.registry import OPS
@@ -13,7 +13,7 @@ def read_spec(spec: str) -> list[Request]:
     """From JSON or from a file of it: one request, several after each other, or a list."""
     inline = spec.lstrip().startswith(("{", "["))
     where = "the spec" if inline else spec
-    values = parse_values(spec if inline else read_text(Path(spec).expanduser()), where)
+    values = parse_values(spec if inline else read_text(user_path(spec, "the spec")), where)
     items = [item for value in values for item in (value if isinstance(value, list) else [value])]
     if not items:
         raise ValueError(f"{where} holds no request")

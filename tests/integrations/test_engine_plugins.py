@@ -27,7 +27,7 @@ print(*sorted(set(sys.modules) - before))
 """
     imported = subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, capture_output=True, text=True)
     ours = ("", ".integrations", ".integrations.engines", ".integrations.engines.switches", f".integrations.{name}")
-    assert imported.stdout.split() == [f"nvrtc_kernels{each}" for each in ours]
+    assert imported.stdout.split() == [f"nvrtc_kernels{each}" for each in (*ours, ".variables")]
 
 
 def test_the_switches(monkeypatch):

@@ -1,7 +1,6 @@
 """Which checkpoints this integration loads, and the config that it keeps for them."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +23,11 @@ class ModelOptConfig(QuantizationConfigMixin):
 
     quant_method: Any = METHOD  # picks the quantiser, whatever the checkpoint's own method
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         self.values = {"quant_method": METHOD} | values
 
     def to_dict(self) -> dict[str, Any]:
         return dict(self.values)
-
-    @classmethod
-    def of_layers(cls, algorithms: Mapping[str, str]) -> "ModelOptConfig":
-        layers: dict[str, dict[str, Any]] = {name: {"quant_algo": algorithm} for name, algorithm in algorithms.items()}
-        return cls(quant_algo="MIXED_PRECISION", quantized_layers=layers)
 
 
 def algorithm_of(format: str, per_row: bool, has_input_scale: bool) -> str:
@@ -75,7 +69,9 @@ def _read_quant_file_with_config() -> None:
         place, hub = pretrained_model_name_or_path, {name: options[name] for name in _HUB_OPTIONS if name in options}
         config, rest = read_config(cls, place, **options)
         inline = config.get("quantization_config") or {}
-        if config and isinstance(inline, dict) and not inline.get("quant_method") and not options.get("gguf_file"):
+        if not isinstance(inline, dict):
+            raise ValueError(f"the quantization_config of {place} must be an object, not {str(inline)[:80]!r}")
+        if config and not inline.get("quant_method") and not options.get("gguf_file"):
             described = "quant_algo" in inline or "quantization" in inline
             if values := inline if described else not inline and _quant_file(place, hub):
                 config["quantization_config"] = values | {"quant_method": METHOD}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.moe.op import moe
+from ...quant.autocast import without_autocast
 from ...quant.formats import FORMATS
 from ...quant.formats.codec import Shard
 from ...quant.formats.parts import block_grid
@@ -35,6 +36,7 @@ def activation_of(module: Any) -> str | None:
     return ("swiglu" if module.has_gate else "relu2") if torch.allclose(found, wanted) else None
 
 
+@without_autocast
 def stack_experts(experts: Sequence[Sequence[Shard]], format: str) -> Shard:
     """From each expert's layers, all of one shape."""
     weights, scales, factors = zip(*(shard for shards in experts for shard in shards), strict=True)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ...checkpoints.names import Rules, canonical
-from ...checkpoints.schemes import MODELOPT_FORMATS
+from ...checkpoints.schemes import MODELOPT_FORMATS, quantises_activations
+from ...checkpoints.sources import Source
 from ...errors import UnsupportedError
 from ...ops.linear.module import QuantLinear
 from ...quant.formats import FP8_BLOCK, check_shape, get_format
@@ -16,9 +17,11 @@ from ...quant.packed import DTYPE_NAMES, PackedWeight, pack_weight
 from ...quant.quantize import quantize
 from .attention import INVARIANT
 from .config import ModelOptConfig
-from .experts import QuantExperts, activation_of
-from .layers import algorithms, install, is_linear, untie
+from .experts import LEAVES, QuantExperts, activation_of
+from .layers import install, is_linear, untie
+from .naming import saved_leaves
 from .quantizer import ModelOptQuantizer
+from .saving import Saving
 
 # Small layers that steer the others, and so stay exact.
 _ROUTERS = ("gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "dt_proj")
@@ -39,15 +42,19 @@ def quantize_model(model: Any, format: str | Mapping[str, str] = "nvfp4", *, exc
             left[path] = reason
     if len(left) == len(chosen):
         raise ValueError("no layer to quantise" + "".join(f"; {path}: {why}" for path, why in list(left.items())[:3]))
+    quantizer = getattr(model, "hf_quantizer", None) or ModelOptQuantizer(ModelOptConfig())
     for path, name in chosen.items():
         if path not in left:
             untie(model, path)
+            _note_leaves(model, path, quantizer.saving)
             install(model, path, _quantized(model.get_submodule(path), name))
     if left:
         path, reason = next(iter(left.items()))
         warnings.warn(f"{len(left)} layers stay unquantised, such as {path}: {reason}", stacklevel=2)
-    quantizer = getattr(model, "hf_quantizer", None) or ModelOptQuantizer(ModelOptConfig())
-    quantizer.quantization_config = ModelOptConfig.of_layers(algorithms(model, quantizer.calibration))
+    before = quantizer.quantization_config.to_dict()
+    weights_alone = not quantises_activations(Source({"quantization_config": before}, {}))
+    others = {key: value for key, value in before.items() if key.startswith("kv_cache") or key == "producer"}
+    quantizer.quantization_config = quantizer.saving.config(model, weights_alone, others)
     model.config.quantization_config = quantizer.quantization_config
     model.hf_quantizer, model.is_quantized = quantizer, True
     model.quantization_method = quantizer.quantization_config.quant_method
@@ -87,6 +94,14 @@ def _choose(model: Any, format: str | Mapping[str, str], exclude: Iterable[str])
         }
     excluded = {path for pattern in exclude for path in matches(pattern)}
     return {path: name for path, name in chosen.items() if path not in excluded}
+
+
+def _note_leaves(model: Any, path: str, saving: Saving) -> None:
+    """Experts keep the names that the unquantised model is saved with, such as Mixtral's w1, w2 and w3."""
+    for stack, leaves in LEAVES.items():
+        if hasattr(model.get_submodule(path), stack):
+            theirs = saved_leaves(model, f"{path}.{stack}", len(leaves))
+            saving.leaves[path] = dict(zip(leaves, theirs, strict=False)) | saving.leaves.get(path, {})
 
 
 def _savable(format: str) -> str:

@@ -1,9 +1,11 @@
 """Putting our modules into a transformers model."""
 
+import functools
 from collections.abc import Container
 from typing import Any, TypeGuard
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from ...ops.linear.module import QuantLinear
 from ...quant.packed import PackedWeight
@@ -25,12 +27,25 @@ def install(model: nn.Module, path: str, module: nn.Module) -> None:
         add_hook_to_module(module, hook)
 
 
-def untie(model: Any, path: str) -> None:
+def untie(model: Any, path: str, *, for_good: bool = True) -> None:
     """A quantised layer has a weight of its own."""
     tied = model.all_tied_weights_keys
     for key in [key for key, source in tied.items() if f"{path}.weight" in (key, source)]:
         del tied[key]
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        if for_good:
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def count_packed_weights() -> None:
+    """get_memory_footprint() counts parameters and buffers, and a packed weight is neither."""
+    count = PreTrainedModel.get_memory_footprint
+
+    @functools.wraps(count)
+    def get_memory_footprint(model: Any, *args: Any, **options: Any) -> Any:
+        packed = {id(w): w for each in model.modules() for w in vars(each).values() if isinstance(w, PackedWeight)}
+        return count(model, *args, **options) + sum(w.nbytes for w in packed.values())
+
+    PreTrainedModel.get_memory_footprint = get_memory_footprint  # type: ignore[assignment, method-assign]
 
 
 def algorithms(model: nn.Module, calibration: Container[str]) -> dict[str, str]:

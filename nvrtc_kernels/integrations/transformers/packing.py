@@ -30,7 +30,7 @@ def load_target(
     module = target.module
     if reason := _why_dense(target):
         for name, experts in target.names.items():
-            dense = torch.empty_like(getattr(module, name), device=device)
+            dense = torch.empty_like(getattr(module, name), device=device, dtype=dtype)
             parts = [part for each in experts for part in each]
             for rows, part in zip(dense.view(len(parts), -1), parts, strict=True):
                 rows.copy_(_dequantize(target, stored, part).flatten())
@@ -53,6 +53,8 @@ def load_target(
 
 
 def _why_dense(target: Target) -> str | None:
+    if target.tied:
+        return "its weight is tied"
     if is_linear(target.module):
         return None
     if not activation_of(target.module):
@@ -78,7 +80,7 @@ def _blaming(target: Target, stored: StoredModel) -> Iterator[None]:
     """Finds the one layer that is at fault among a thousand that were packed together."""
     try:
         yield
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError):
         for layer in target.layers.values():
             with naming(f"cannot load {layer.name}"):
                 parse(*stored.read(layer), layer.format)

@@ -10,15 +10,19 @@ from torch import Tensor, nn
 from transformers.quantizers.base import HfQuantizer
 
 from ...checkpoints.json_files import read_object
-from ...checkpoints.schemes import quantises_activations
+from ...checkpoints.schemes import has_fp8_kv_cache, quantises_activations
 from ...checkpoints.sources import QUANT_FILE, Source
 from ...checkpoints.stored import CALIBRATION, StoredModel
 from ...errors import UnsupportedError
 from ...jit import driver
 from ...quant.packed import DTYPE_NAMES
+from .accounting import check_stored, refuse_missing_tensors, warn_of_non_finite
 from .config import METHOD, ModelOptConfig
-from .layers import algorithms, install, untie
+from .experts import LEAVES
+from .layers import install, untie
+from .naming import Names
 from .packing import load_target, packed_bytes
+from .saving import Dequantised, Saving, checksum
 from .targets import Target, find_targets
 
 _ROOM = "_room_for_packed_weights"
@@ -30,7 +34,7 @@ class ModelOptQuantizer(HfQuantizer):
     def __init__(self, quantization_config: ModelOptConfig, **options: Any) -> None:
         super().__init__(quantization_config, **options)
         self._devices: set[str] = set()
-        self.calibration: dict[str, Tensor] = {}  # unused, but saved again with the model
+        self.saving = Saving()
 
     def validate_environment(self, *_: Any, device_map: Any = None, **options: Any) -> None:
         if isinstance(device_map, dict):
@@ -62,19 +66,38 @@ class ModelOptQuantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         """The first hook that knows how the checkpoint's names map to the model's."""
-        model = self._model
-        self._targets = find_targets(model, self._stored, weight_conversions)
+        model, self._names = self._model, Names(self._model, weight_conversions)
+        self._targets = find_targets(model, self._stored, self._names)
+        self._account_for_the_rest()
+        self._ties = dict(model.all_tied_weights_keys)
         for target in self._targets:
-            untie(model, target.path)
+            untie(model, target.path, for_good=not target.tied)
             _hide_weights(target)
+        refuse_missing_tensors(model)
         stems = "|".join(re.escape(target.stem) for target in self._targets)
         ours = {rf"^(?:{stems})\.(?!.*bias$)", rf"\.(?:{'|'.join(CALIBRATION)})$"}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
         self._dtypes = {name: tensor.dtype for name, tensor in model.state_dict().items()}
         return weight_conversions
 
+    def _account_for_the_rest(self) -> None:
+        """Each tensor that we do not pack is transformers' to load, or else is kept for saving."""
+        stored, names = self._stored, self._names
+        paths = {name: path for target in self._targets for path, name in target.paths().items()}
+        parts = [name for target in self._targets for each in target.names.values() for own in each for name in own]
+        ours = {key for name in parts for key in stored.weight_keys(name)}
+        for key in (key for key in stored.header if key not in ours):
+            name, _, leaf = key.rpartition(".")
+            if name in paths and leaf in CALIBRATION:
+                self.saving.kept |= {f"{paths[name]}.{own}": each for own, each in stored.calibration(name).items()}
+            elif home := names.home(names.converted(key)[0], key)[0]:
+                check_stored(stored, key, names.tensors[home])
+            else:
+                self.saving.kept[names.renamed(key)] = stored.tensor(key).clone()
+
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         _restore_dtypes(model, self._dtypes, self._dtype)
+        warn_of_non_finite(model)
         devices = {}
         for target in self._targets:
             devices[target.path] = target.module.get_buffer(_ROOM).device
@@ -86,6 +109,8 @@ class ModelOptQuantizer(HfQuantizer):
             module, reason = load_target(target, self._stored, self._dtype, devices[target.path])
             install(model, target.path, module)
             dense += [f"{target.path} ({reason})"] if reason else []
+            self._note_for_saving(target, bool(reason))
+        self._tie_again(model)
         if dense:
             more = f" and {len(dense) - 1} more layers" if dense[1:] else ""
             warnings.warn(f"no kernel serves {dense[0]}{more}: dequantised to {self._dtype}", stacklevel=2)
@@ -94,20 +119,40 @@ class ModelOptQuantizer(HfQuantizer):
                 "this checkpoint was made for quantised activations (W4A4 or W8A8); it runs with 16-bit activations",
                 stacklevel=2,
             )
-        self._keep_calibration()
-        if self.quantization_config.to_dict()["quant_method"] != METHOD:  # it is saved in ModelOpt's layout
-            self.quantization_config = ModelOptConfig.of_layers(algorithms(model, self.calibration))
-            model.config.quantization_config = self.quantization_config
-        del self._stored, self._targets, self._model, self._source, self._dtypes
+        self._complete_config(model)
+        del self._stored, self._targets, self._model, self._source, self._dtypes, self._names, self._ties
         return model
 
-    def _keep_calibration(self) -> None:
-        for target in self._targets:
-            for path, name in target.paths().items():
-                self.calibration |= {f"{path}.{leaf}": v for leaf, v in self._stored.calibration(name).items()}
+    def _note_for_saving(self, target: Target, dense: bool) -> None:
+        for parameter, experts in target.names.items():
+            if parameter in LEAVES:
+                leaves = zip(LEAVES[parameter], experts[0], strict=False)
+                self.saving.leaves.setdefault(target.path, {}).update(
+                    (ours, name.rpartition(".")[2]) for ours, name in leaves
+                )
+            if dense:
+                keys = [key for parts in experts for name in parts for key in self._stored.weight_keys(name)]
+                tensors = {self._names.renamed(key): self._stored.tensor(key).clone() for key in keys}
+                original = Dequantised(checksum(getattr(target.module, parameter)), tensors)
+                self.saving.dequantised[f"{target.path}.{parameter}"] = original
+
+    def _tie_again(self, model: Any) -> None:
+        modules: dict[str, Any] = {f"{target.path}.weight": target.module for target in self._targets if target.tied}
+        for key, source in self._ties.items():
+            if key in modules and source in modules and modules[key].weight.device == modules[source].weight.device:
+                modules[key].weight, model.all_tied_weights_keys[key] = modules[source].weight, source
+
+    def _complete_config(self, model: Any) -> None:
+        """A save has ModelOpt's layout, and no hf_quant_config.json."""
+        values = self.quantization_config.to_dict()
+        if values["quant_method"] != METHOD:
+            values = self.saving.config(model, not quantises_activations(self._source), {}).to_dict()
+        if has_fp8_kv_cache(self._source) and not has_fp8_kv_cache(Source({"quantization_config": values}, {})):
+            values["kv_cache_quant_algo"] = "FP8"
+        model.config.quantization_config = self.quantization_config = ModelOptConfig(**values)
 
     def get_state_dict_and_metadata(self, model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-        return model.state_dict() | self.calibration, {}
+        return self.saving.state_dict(model), {}
 
     def is_serializable(self) -> bool:
         return True

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from ...checkpoints.stored import StoredLayer, StoredModel
 from ...errors import UnsupportedError
 from .experts import LEAVES
+from .naming import Names
 
 _EXPERT = re.compile(r"(.+)\.(\d+)\.([^.]+)")
 _STACKING = {"MergeModulelist", "Concatenate"}
@@ -26,6 +26,7 @@ class Target:
     # By parameter, then by expert, the layers whose rows follow each other. An ordinary layer is one expert of one.
     names: dict[str, list[list[str]]] = field(default_factory=dict)
     layers: dict[str, StoredLayer] = field(default_factory=dict)  # those of them that are quantised
+    tied: bool = False  # whether another module has the same weight, which the checkpoint stores once
 
     def paths(self) -> dict[str, str]:
         """Each quantised layer's name in the checkpoint, by its name in the model's state_dict."""
@@ -37,22 +38,13 @@ class Target:
         return found
 
 
-def find_targets(model: Any, stored: StoredModel, conversions: Sequence[Any]) -> list[Target]:
+def find_targets(model: Any, stored: StoredModel, names: Names) -> list[Target]:
     """Leaves out the layers that this model class has no module for, such as a multi-token prediction head."""
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-    converters = [each for each in conversions if isinstance(each, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    base, targets = f"{model.base_model_prefix}.", dict[str, Target]()
+    targets = dict[str, Target]()
     for name in stored.names:
         key = f"{name}.weight" if name in stored.leaves else name
-        renamed, pattern = rename_source_key(key, renamings, converters)
-        homes = (
-            (spelling, loaded_as)
-            for loaded_as in (renamed, *_stacks_for(renamed), key)
-            for spelling in (loaded_as, loaded_as.removeprefix(base), base + loaded_as)
-        )
-        home, loaded_as = next((each for each in homes if each[0] in parameters), ("", ""))
+        renamed, converter = names.converted(key)
+        home, loaded_as = names.home(renamed, *_stacks_for(renamed), key)
         if not home:
             continue
         path, _, parameter = home.rpartition(".")
@@ -61,10 +53,23 @@ def find_targets(model: Any, stored: StoredModel, conversions: Sequence[Any]) ->
         target = targets[path]
         target.layers[name] = stored.describe(name)
         if parameter not in target.names:
-            target.names[parameter] = _sources(name, parameter, parameters[home].shape, by_pattern.get(pattern or ""))
+            target.names[parameter] = _sources(name, parameter, names.tensors[home].shape, converter)
     for target in targets.values():
         _check_shapes(target, stored)
-    return list(targets.values())
+    return [*targets.values(), *_tied_to(targets, model, stored, names)]
+
+
+def _tied_to(targets: dict[str, Target], model: Any, stored: StoredModel, names: Names) -> list[Target]:
+    """The modules that have no weight in the checkpoint, because they share a quantised one."""
+    ties = [(one, other) for pair in model.all_tied_weights_keys.items() for one, other in (pair, pair[::-1])]
+    ties = [(targets[path], other) for one, other in ties if (path := one.removesuffix(".weight")) in targets]
+    present = {names.home(names.renamed(key), key)[0] for key in stored.header} if ties else set()
+    found = []
+    for target, other in ties:
+        if other not in present and (path := other.removesuffix(".weight")) not in targets:
+            target.tied = True
+            found.append(replace(target, path=path, module=model.get_submodule(path)))
+    return found
 
 
 def _stacks_for(key: str) -> list[str]:

@@ -1,15 +1,13 @@
 """The three attention functions, with sgl_kernel's arguments. They only translate; op.py does the work."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from .call import Inputs, make_options
+from .call import Inputs, Window, make_options
 from .op import attend
 
-Window = Sequence[int | None] | None
 # Arguments of FlashAttention and SGLang that no kernel here implements. Each is accepted while it is off.
 _ABSENT = {"only_qv", "score_mod", "mask_mod", "aux_tensors", "sfq", "sfk", "sfv", "alibi_slopes", "dropout_p"}
 _ABSENT |= {"rel_bias", "rel_bias_prep_cache", "rel_bias_presheared", "gather_kv_indices", "block_sparse_tensors"}
@@ -127,7 +125,7 @@ def flash_attn_with_kvcache(
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k_new: Tensor | None = None,
     max_seqlen_q: int | None = None,
-    rotary_seqlens: None = None,
+    rotary_seqlens: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
@@ -151,12 +149,13 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Attention over a cache that already holds the current tokens: [B, S, Hk, D], or [pages, page_size, Hk, D].
 
-    `cu_seqlens_k_new` and `rotary_interleaved` describe appended keys, which are refused, so they have no effect.
+    Appended keys and rotary are refused. `cu_seqlens_k_new`, `rotary_interleaved` and `rotary_seqlens` only describe
+    those, so they have no effect.
     """
     _refuse_others(others)
-    if not (k is v is rotary_cos is rotary_sin is rotary_seqlens is cache_batch_idx is cache_leftpad is None):
-        names = "k", "v", "rotary_cos", "rotary_sin", "rotary_seqlens", "cache_batch_idx", "cache_leftpad"
-        values = k, v, rotary_cos, rotary_sin, rotary_seqlens, cache_batch_idx, cache_leftpad
+    if not (k is v is rotary_cos is rotary_sin is cache_batch_idx is cache_leftpad is None):
+        names = "k", "v", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad"
+        values = k, v, rotary_cos, rotary_sin, cache_batch_idx, cache_leftpad
         for name, value in zip(names, values, strict=True):
             _refuse(name, value)
     each, shared = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)

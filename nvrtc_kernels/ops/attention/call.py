@@ -1,12 +1,13 @@
 """One attention call in the form that all three functions share."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 DEFAULT_VER = 4
+Window = Sequence[Any] | Tensor | None  # (left, right), each an integer or None
 
 
 class Inputs(NamedTuple):
@@ -42,7 +43,7 @@ class Options(NamedTuple):
 def make_options(
     scale: float | None,
     causal: bool,
-    window: Sequence[int | None] | None,
+    window: Window,
     chunk: int | None,
     softcap: float | None,
     num_splits: int | None,
@@ -54,9 +55,13 @@ def make_options(
 ) -> Options:
     if window is None:
         window = (-1, -1)
+    elif isinstance(window, Tensor):
+        window = window.tolist()
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise ValueError(f"window_size must be a pair (left, right), not {window!r}")
     left, right = window
+    if isinstance(left, Tensor) or isinstance(right, Tensor):
+        left, right = (side.tolist() if isinstance(side, Tensor) else side for side in window)
     return Options(
         scale,
         -1 if left is None else left,

@@ -9,8 +9,10 @@ from ...jit import driver
 from ...jit.launch import Kernel
 from ...jit.request import Request
 from ...jit.streams import current_stream
+from ...quant.autocast import without_autocast
 from ...quant.formats import ceil_div, dtype_name
 from ..arguments import check_tensor, has_aligned_rows, require_distinct_elements, require_tensor
+from ..autograd import forward_only, mark_written
 from ..tracing import define_op, is_eager
 from .plan import merge_programs
 from .problem import MergeProblem
@@ -39,7 +41,13 @@ def merge_state(
         merged, lse = _run(o_a, lse_a, o_b, lse_b, out)
     else:
         merged, lse = torch.ops.nvrtc_kernels.merge_state(o_a.detach(), lse_a.detach(), o_b.detach(), lse_b.detach())
-    return merged if out is None or out is merged else out.copy_(merged), lse if out_lse is None else out_lse.copy_(lse)
+    if out is merged:
+        mark_written(out)
+    elif out is not None:
+        merged = out.copy_(merged)
+    if o_a.requires_grad or o_b.requires_grad:
+        merged = forward_only(merged, out, "nk.merge_state", o_a, o_b)
+    return merged, lse if out_lse is None else out_lse.copy_(lse)
 
 
 def _run(o_a: Tensor, lse_a: Tensor, o_b: Tensor, lse_b: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -50,6 +58,7 @@ def _run(o_a: Tensor, lse_a: Tensor, o_b: Tensor, lse_b: Tensor, out: Tensor | N
 
 
 @torch.no_grad()
+@without_autocast
 def _reference(o_a: Tensor, lse_a: Tensor, o_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
     lses = torch.stack([lse_a, lse_b]).double()
     empty = lses.isinf()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import require_tensor
+from ..autograd import forward_only, mark_written
 from ..tracing import define_op, is_eager
 from .call import Inputs, Options, result_dtype, result_shapes
 from .checks import check_ranks, describe
@@ -26,20 +27,25 @@ def attend(inputs: Inputs, options: Options, out: Tensor | None) -> Any:
         else:
             require_tensor("out", out)
             result = out, torch.ops.nvrtc_kernels.attention_out(*arguments, out)
+    if inputs.q.requires_grad or inputs.k.requires_grad or inputs.v.requires_grad:
+        result = forward_only(result[0], out, "attention", inputs.q, inputs.k, inputs.v, inputs.qv), result[1]
     return result if options.return_lse else result[0]
 
 
 def _run(inputs: Inputs, options: Options, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if inputs.q.is_cuda:
-        return run(inputs, options, out)
+        result = run(inputs, options, out)
+        if out is not None:
+            mark_written(out)
+        return result
     _, sizes = describe(inputs, options, out)
     fresh, lse = _empty_results(inputs.q, inputs.v, True, out)
     if inputs.q.is_meta:
         return fresh if out is None else out, lse
     # The reference writes as it goes, and `out` may overlap an input.
-    result = fresh.zero_() if out is None else fresh.copy_(out)
-    attention_reference(inputs, options, sizes, result, lse.fill_(-torch.inf))
-    return result if out is None else out.copy_(result), lse
+    y = fresh.zero_() if out is None else fresh.copy_(out)
+    attention_reference(inputs, options, sizes, y, lse.fill_(-torch.inf))
+    return y if out is None else out.copy_(y), lse
 
 
 def _empty_results(q: Tensor, v: Tensor, with_lse: bool, out: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from ...jit import driver
 from ...jit.launch import Kernel
 from ...jit.request import Request
 from ...jit.streams import current_stream
+from ..autograd import mark_written
 from ..tracing import define_op, is_eager
 from .problem import POINTER, SCALARS, CustomProblem, TensorArg, programs
 
@@ -107,6 +108,7 @@ class CustomKernel:
             request = Request("custom", self._problem, target)
             kernel = self._loaded[device.index] = Kernel(programs(self._problem, target)[0], device.index, request)
         kernel.launch((grid[0], grid[1], grid[2]), current_stream(device.index), arguments)
+        mark_written([values[arg] for arg, kind in self._tensors.items() if kind.writes])
 
 
 def _fits(shape: Sequence[int], declared: Sequence[int | str | None], sizes: dict[str, Any]) -> bool:

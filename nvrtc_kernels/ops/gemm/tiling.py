@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
+from ...errors import UnsupportedError
 from ...jit.program import Program
 from ...jit.target import Target
 from ..hardware import shared_budget
@@ -38,7 +39,14 @@ class Tiling(ABC, Generic[Problem]):
 
 
 def cheapest(candidates: Iterable[Candidate], problem: object, target: Target, size: int) -> Candidate:
-    return min(candidates, key=lambda tiling: tiling.cost(problem, target, size))
+    best = min(candidates, key=lambda tiling: tiling.cost(problem, target, size), default=None)
+    if best is None:
+        raise no_room(target)
+    return best
+
+
+def no_room(target: Target) -> UnsupportedError:
+    return UnsupportedError(f"no kernel for {target.arch} fits in {target.shared_bytes} bytes of shared memory")
 
 
 def cluster_sizes(target: Target) -> tuple[int, ...]:

@@ -8,10 +8,11 @@ from torch import Tensor
 from ...quant.inputs import NVFP4_INPUTS
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix
 from ..arguments import check_input, check_out, check_tensor
+from ..autograd import forward_only, mark_written
 from ..gemm.problem import LinearProblem
 from ..gemm.reference import linear_reference
 from ..mm_fp4 import linear as w4a4
-from ..tracing import define_op_with_out, is_eager
+from ..tracing import call_op, define_op_with_out, is_eager
 from .runner import Runner
 
 # The activation formats that have a quantiser. Each module has load_all() and run().
@@ -42,13 +43,11 @@ def linear(
     _check(x, w, bias, out)
     arguments = (w._tiles, w._scales, bias, w._op_format, w._n, bool(batch_invariant))
     if is_eager(x):
-        return _run(x, *arguments, out)
-    arguments = (*arguments[:2], None if bias is None else bias.detach(), *arguments[3:])
-    if out is None:
-        y: Tensor = torch.ops.nvrtc_kernels.linear(x.detach(), *arguments)
-        return y
-    torch.ops.nvrtc_kernels.linear_out(x.detach(), *arguments, out)
-    return out
+        y = _run(x, *arguments, out)
+    else:
+        arguments = (*arguments[:2], None if bias is None else bias.detach(), *arguments[3:])
+        y = call_op("linear", x.detach(), *arguments, out=out)
+    return forward_only(y, out, "nk.linear", x) if x.requires_grad else y
 
 
 def _check(x: Tensor, w: PackedWeight, bias: Tensor | None, out: Tensor | None) -> None:
@@ -70,6 +69,8 @@ def _run(
     batch_invariant: bool,
     out: Tensor | None = None,
 ) -> Tensor:
+    if out is not None:
+        mark_written(out)
     if format in _QUANTIZED and not x.is_meta:
         product: Tensor = _QUANTIZED[format].run(x, tiles, scales, bias, n, batch_invariant, out)
         return product

@@ -7,7 +7,8 @@ from ...errors import UnsupportedError
 from ...quant.formats import ATOM_ROWS, FORMATS, check_shape, swizzled_shape
 from ...quant.packed import DTYPE_NAMES
 from ..arguments import check_tensor, require_distinct_elements, require_tensor
-from ..tracing import define_op_with_out, is_eager
+from ..autograd import mark_written
+from ..tracing import call_op, define_op_with_out, is_eager
 from .reference import mm_reference
 from .rule import TOKENS
 from .runner import runner_for
@@ -41,11 +42,12 @@ def mm_fp4(
     enable_pdl: bool = True,
     *,
     batch_invariant: bool = False,
+    skip_check: bool = False,
 ) -> Tensor:
-    """alpha * a @ b for NVFP4 operands, with FlashInfer's arguments. Sums are fp32, and are rounded once.
+    """alpha * a @ b for NVFP4 operands, with FlashInfer's arguments. Accumulators are fp32, and are rounded once.
 
     a is packed [M, K / 2], and b is the transposed view of a packed [N, K / 2] weight. Both scale tensors have the
-    128 x 4 layout. alpha is float32, with one element or one per row of a.
+    128 x 4 layout. alpha is float32, with one element or one per row of a. `skip_check` has no effect.
 
     A row's bits are the same in every call of up to 32 rows, and with `batch_invariant` in every call.
     """
@@ -58,11 +60,7 @@ def mm_fp4(
         return _run(a, b, a_descale, b_descale, alpha, out_dtype, bool(batch_invariant), out)
     operands = a.view(torch.uint8), b.view(torch.uint8), _flat(a_descale), _flat(b_descale)
     arguments = (*operands, None if alpha is None else alpha.detach(), out_dtype, bool(batch_invariant))
-    if out is None:
-        y: Tensor = torch.ops.nvrtc_kernels.mm_fp4(*arguments)
-        return y
-    torch.ops.nvrtc_kernels.mm_fp4_out(*arguments, out)
-    return out
+    return call_op("mm_fp4", *arguments, out=out)
 
 
 def _check_options(out_dtype: torch.dtype, block_size: int, use_8x4: bool, backend: str, use_nvfp4: bool) -> None:
@@ -106,7 +104,7 @@ def _check_kind(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], devi
 
 
 def _check_scales(name: str, scales: Tensor, rows: int, columns: int, device: torch.device) -> None:
-    """Further slabs may follow, so that the first rows of a quantised batch can be used alone."""
+    """Further atoms of rows may follow, so that the first rows of a quantised batch can be used alone."""
     _check_kind(name, scales, _SCALE_DTYPES, device)
     height, width = swizzled_shape(rows, columns)
     if scales.numel() < height * width or scales.numel() % (ATOM_ROWS * width):
@@ -133,6 +131,8 @@ def _run(
     batch_invariant: bool,
     out: Tensor | None = None,
 ) -> Tensor:
+    if out is not None:
+        mark_written(out)
     if a.is_cuda:
         half_k, n = b.shape
         return runner_for(n, 2 * half_k, dtype, batch_invariant, a.get_device()).run(

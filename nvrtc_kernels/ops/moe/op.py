@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_packed
 from ..arguments import check_input, check_out, check_tensor
-from ..tracing import define_op_with_out, is_eager
+from ..autograd import forward_only, mark_written
+from ..tracing import call_op, define_op_with_out, is_eager
 from .plan import MAX_TOP_K
 from .problem import MoeProblem, rows_per_output
 from .reference import moe_reference
@@ -45,13 +46,10 @@ def moe(
     options = (w_down._k, w_up._format, w_down._format, activation, bool(batch_invariant))
     arguments = (*stacks, *options)
     if is_eager(x, topk_ids, topk_weights):
-        return _run(x, topk_ids, topk_weights, *arguments, out)
-    inputs = (x.detach(), topk_ids, topk_weights.detach())
-    if out is None:
-        y: Tensor = torch.ops.nvrtc_kernels.moe(*inputs, *arguments)
-        return y
-    torch.ops.nvrtc_kernels.moe_out(*inputs, *arguments, out)
-    return out
+        y = _run(x, topk_ids, topk_weights, *arguments, out)
+    else:
+        y = call_op("moe", x.detach(), topk_ids, topk_weights.detach(), *arguments, out=out)
+    return forward_only(y, out, "nk.moe", x, topk_weights) if x.requires_grad or topk_weights.requires_grad else y
 
 
 def preload_experts(w_up: PackedWeight, w_down: PackedWeight, activation: str, batch_invariant: bool) -> None:
@@ -108,6 +106,8 @@ def _run(
 ) -> Tensor:
     up, down, dtype = (up_tiles, up_scales), (down_tiles, down_scales), DTYPE_NAMES[x.dtype]
     fields = (up_tiles.shape[0], x.shape[-1], width, up_format, down_format, activation, dtype, batch_invariant)
+    if out is not None:
+        mark_written(out)
     if x.is_cuda:
         return _runner(x.get_device(), *fields).run(x, up, down, ids, weights, out)
     y = _shape_only(x) if x.is_meta else moe_reference(_problem(*fields), x, up, down, ids, weights)

@@ -2,6 +2,7 @@
 
 from ...jit.target import Target
 from ...quant.formats import ceil_div
+from ..gemm.tiling import no_room
 from .tilings import Gemm, MoeTiling, Skinny, Tiled, Wgmma
 
 FEW_ROUTES = 8  # of one token, in most models
@@ -12,6 +13,8 @@ def skinny_candidates(gemm: Gemm, target: Target, tokens: int, groups: int) -> l
     k_blocks = gemm.layer.k_blocks
     warps = 8 if k_blocks >= 64 else min(4, k_blocks)  # fixed by the shape, which keeps a route's bits
     options = [tiling for tiles in (4, 2, gemm.branches) if (tiling := _teams(gemm, target, tokens, tiles, warps))]
+    if not options:
+        raise no_room(target)
     most_teams = max(tiling.teams for tiling in options)
     good = [each for each in options if 2 * each.teams > most_teams and each.work_tiles(gemm, groups) >= target.sms]
     if tokens > 8 and not gemm.layer.batch_invariant:

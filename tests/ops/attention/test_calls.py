@@ -219,3 +219,12 @@ def test_bad_arguments_are_named(device, dtype):
             nk.flash_attn_with_kvcache(**good | change)
     with pytest.raises(ValueError, match="lse_a must have shape"):
         nk.merge_state(k[0], k[0, ..., 0].float().T, k[0], k[0, ..., 0].float())
+
+
+def test_the_arguments_that_flash_attentions_own_tests_pass(dtype, device):
+    q, k, v = torch.randn(3, 1, 9, 2, 64, dtype=dtype, device=device)
+    expected = nk.flash_attn_with_kvcache(q, k, v, window_size=(3, 1))
+    assert not torch.equal(nk.flash_attn_with_kvcache(q, k, v), expected)
+    for window in (torch.tensor([3, 1]), tuple(torch.tensor([3, 1]))):
+        found = nk.flash_attn_with_kvcache(q, k, v, window_size=window, rotary_seqlens=torch.tensor([5]))
+        assert torch.equal(found, expected)
