@@ -16,13 +16,14 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be 
 def list_entries(
     words: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[WORD]...", help="List only kernels whose names hold all of these, such as sm_90a moe."
-        ),
+        typer.Argument(metavar="WORD", hidden=True),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the kernels in the writable and the read-only caches."""
+    """List the kernels in the writable and the read-only caches.
+
+    With words, such as `sm_90a moe`, it lists only the kernels whose names hold all of them.
+    """
     entries = [
         stored.summary() for stored in upkeep.scan() if all(w.lower() in stored.name.lower() for w in words or ())
     ]
@@ -39,10 +40,11 @@ def list_entries(
     typer.echo(f"{len(entries)} kernels, {decimal(sum(entry['bytes'] for entry in entries))}, in {roots}")
 
 
-def show(
-    key: Annotated[str, typer.Argument(metavar="KEY", help="A key from `list`, or its start.")], as_json: AsJson = False
-) -> None:
-    """Print one kernel's options, registers, shared memory and source."""
+def show(key: Annotated[str, typer.Argument(metavar="KEY", hidden=True)], as_json: AsJson = False) -> None:
+    """Print one kernel's options, registers, shared memory and source.
+
+    KEY is a key from `list`, or its start.
+    """
     details = upkeep.describe(key)
     if as_json:
         print_json(details)
@@ -111,18 +113,14 @@ def _remove(entries: list[upkeep.Stored], dry_run: bool, as_json: bool) -> None:
         typer.echo(f"{'Would remove' if dry_run else 'Removed'} {len(entries)} kernels, {decimal(size)}")
 
 
-def export_bundle(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle to write.")], as_json: AsJson = False
-) -> None:
-    """Write all cached kernels into one checksummed file."""
+def export_bundle(file: Annotated[Path, typer.Argument(metavar="FILE", hidden=True)], as_json: AsJson = False) -> None:
+    """Write all cached kernels into one checksummed FILE."""
     count = bundle.export_bundle(file)
     print_json({"kernels": count, "file": str(file)}) if as_json else typer.echo(f"Exported {count} kernels to {file}")
 
 
-def import_bundle(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A bundle that `export` wrote.")], as_json: AsJson = False
-) -> None:
-    """Add an exported file's kernels to the writable cache: all of them, or none."""
+def import_bundle(file: Annotated[Path, typer.Argument(metavar="FILE", hidden=True)], as_json: AsJson = False) -> None:
+    """Add an exported FILE's kernels to the writable cache: all of them, or none."""
     count, root = bundle.import_bundle(file), settings.cache_dir()
     print_json({"kernels": count, "cache": str(root)}) if as_json else typer.echo(
         f"Imported {count} kernels into {root}"

@@ -7,6 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from cache_tool.main import app
+from nvrtc_kernels.jit import compiler
 from nvrtc_kernels.jit.request import Request
 from nvrtc_kernels.jit.target import gpu_target
 from nvrtc_kernels.ops.attention.problem import AttentionProblem, MergeProblem
@@ -121,6 +122,7 @@ def test_every_shape_of_a_model_has_the_same_keys():
 
 def test_specs_of_experts_and_attention_name_kernels_that_the_models_prewarm_built(monkeypatch):
     monkeypatch.delenv("NVRTC_KERNELS_ARCH", raising=False)
+    monkeypatch.setattr(compiler, "compile_source", lambda *_: compiler.Compiled(b"only its key matters", "", "13.0"))
     folder, target = GOLDEN / "tiny_nemotron_h_mixed", gpu_target("a100")
     built = command("prewarm", "--model", folder, "--gpu", "a100", "--ops", "moe,attention", "--json")
     requests = [

@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import stat
+import time
 from pathlib import Path
 
 import pytest
@@ -208,15 +209,14 @@ def test_a_folder_at_an_entrys_place_changes_all_or_nothing(empty_cache, tmp_pat
 def test_a_second_interrupt_ends_the_process_without_a_traceback():
     script = f"""
 import time
-def write_and_interrupt(*args):
-    for _ in range(3):
-        time.sleep(0.3)
-        os.kill(os.getpid(), signal.SIGINT)
-    time.sleep(5)
-files.write_atomically = write_and_interrupt
+files.write_atomically = lambda *_: print("writing") or time.sleep(60)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from cache_tool.main import app
 app(["prewarm", "--spec", {spec(1)!r}])
 """
     process = start(script)
+    assert process.stdout.readline() == "writing\n"
+    while process.poll() is None:
+        process.send_signal(signal.SIGINT)
+        time.sleep(0.1)
     assert "Traceback" not in process.communicate(timeout=120)[1] and process.returncode == -signal.SIGINT

@@ -15,6 +15,7 @@ from nvrtc_kernels.ops.attention.problem import AttentionProblem, MergeProblem
 from nvrtc_kernels.ops.hardware import register_budget
 from nvrtc_kernels.tools.bench.attention_cases import CASES
 from tests.command.test_command import command
+from tests.support.pairwise import EVERY_PAIR
 from tests.support.sass import miscompiled_copies
 
 LAYERS = {
@@ -46,7 +47,7 @@ def test_every_call_gets_one_of_a_few_kernels_that_prewarm_builds(problem, gpu, 
 
 @pytest.mark.parametrize(
     ("gpu", "layer"),
-    [(gpu, layer) for gpu in ("h100", "t4") for layer in LAYERS]
+    [(gpu, layer) for gpu in ("h100", "t4") for layer in LAYERS if EVERY_PAIR or gpu == "h100" or layer != "gpt-oss"]
     + [("a100", "llama"), ("a100", "qwen"), ("l40s", "absorbed"), ("b200", "deepseek"), ("rtx5090", "gpt-oss")],
 )
 def test_plans_build_well(gpu, layer):

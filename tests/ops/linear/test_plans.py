@@ -14,7 +14,7 @@ from nvrtc_kernels.ops.gemm.plan import MAX_ROWS, bucket_of
 from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.hardware import register_budget
 from nvrtc_kernels.ops.linear.plan import all_tilings, choose_tiling, programs
-from tests.support.oracle import FORMATS, k_for
+from tests.support.oracle import FORMATS, integer_parts, k_for
 from tests.support.pairwise import EVERY_PAIR, pairwise
 from tests.support.sass import miscompiled_copies
 
@@ -44,8 +44,9 @@ def test_batch_invariant_calls_share_one_split_of_k(problem, target):
     assert len({(tiling.warps, tiling.cluster) for tiling in tilings}) == 1
 
 
-def assert_builds_well(problem, target):
-    for program in programs(problem, target):
+def assert_builds_well(problem, target, step=1):
+    """With a `step`, it builds only every so-manyth kernel."""
+    for program in programs(problem, target)[:: 1 if EVERY_PAIR else step]:
         built = Slot(program).obtain()[0]
         used = resources(built.metadata)
         assert built.image.startswith(b"\x7fELF") and used["spill_bytes"] == 0, program.params
@@ -56,17 +57,17 @@ def assert_builds_well(problem, target):
 
 @pytest.mark.parametrize(("format", "arch"), pairwise(FAMILIES))
 def test_default_plans_build_without_spills(format, arch):
-    """A real layer and a ragged one take turns."""
+    """A real layer and a ragged one take turns. The integer variants share their decoder, so half their kernels do."""
     target = Target(arch, FAMILIES[arch], SHARED_BYTES[arch])
     real = LinearProblem(34816, 5120, format, "fp16" if arch == "sm_75" else "bf16")
     layers = real, LinearProblem(4641, k_for(format, 4128), format, "fp16")
     for layer in layers if EVERY_PAIR else [layers[(FORMATS.index(format) + list(FAMILIES).index(arch)) % 2]]:
-        assert_builds_well(layer, target)
+        assert_builds_well(layer, target, 2 if integer_parts(format) else 1)
 
 
 @pytest.mark.parametrize("arch", sorted(set(SHARED_BYTES) - set(FAMILIES)))
 def test_the_other_architectures_build(arch):
-    assert_builds_well(LinearProblem(672, 672, "nvfp4"), Target(arch, 48, SHARED_BYTES[arch]))
+    assert_builds_well(LinearProblem(672, 672, "nvfp4"), Target(arch, 48, SHARED_BYTES[arch]), 3)
 
 
 @pytest.mark.parametrize("gpu", ["b200", "rtx5090"])

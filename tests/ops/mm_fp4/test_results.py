@@ -108,7 +108,7 @@ def test_layouts_dtypes_and_no_rows(device):
 
 def test_the_arguments_are_flashinfers():
     names = "a b a_descale b_descale alpha out_dtype out block_size use_8x4_sf_layout backend use_nvfp4 enable_pdl"
-    assert list(inspect.signature(nk.mm_fp4).parameters) == [*names.split(), "batch_invariant"]
+    assert list(inspect.signature(nk.mm_fp4).parameters) == [*names.split(), "batch_invariant", "skip_check"]
     names = "input global_scale sf_vec_size sf_use_ue8m0 is_sf_swizzled_layout is_sf_8x4_layout"
     names += " is_global_scale_inversed enable_pdl backend nvfp4_4over6 batch_invariant"
     assert list(inspect.signature(nk.fp4_quantize).parameters) == names.split()

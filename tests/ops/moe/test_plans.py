@@ -85,16 +85,16 @@ def test_what_no_kernel_serves_is_refused_by_name():
         tokens_per_pass(good, MAX_TOKENS + 1, 1)
 
 
-# Each architecture's real layer, and the two formats of its ragged one.
+# Each architecture's real layer, if it gets one, and the two formats of its ragged one.
 SAMPLE = {
     "sm_75": ("nvfp4", "int4_g64_zp", "mxfp4"),
     "sm_80": ("int4_g128_zp", "fp8_block", "mxfp8"),
-    "sm_89": ("nvfp4", "mxfp4", "int8_g128_f32"),
+    "sm_89": (None, "mxfp4", "int8_g128_f32"),
     "sm_90a": ("int4_g32", "mxfp8", "fp8_block"),
-    "sm_100a": ("nvfp4", "fp8", "int8_row_zp"),
+    "sm_100a": (None, "fp8", "int8_row_zp"),
     "sm_120a": ("nvfp4", "int4_g32_zp_f32", "fp8"),
 }
-BUILDS = [(arch, *formats) for arch, (real, *ragged) in SAMPLE.items() for formats in ([real], ragged)]
+BUILDS = [(arch, *formats) for arch, (real, *ragged) in SAMPLE.items() for formats in ([real], ragged) if all(formats)]
 if EVERY_PAIR:
     BUILDS = [(arch, *[format] * count) for arch in FAMILIES for format in FORMATS for count in (1, 2)]
 
