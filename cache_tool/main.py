@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import signal
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
@@ -55,10 +56,11 @@ def _main(
 
 @contextlib.contextmanager
 def _second_interrupt_kills() -> Iterator[None]:
-    """The first Ctrl-C waits for the kernels that are being compiled. Another one then ends the process at once."""
+    """The first Ctrl-C waits for the kernels that are being compiled. Another one just ends the process."""
 
     def interrupt(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # Not SIG_DFL: a compile that is running puts back the handler that it found.
+        signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
         raise KeyboardInterrupt
 
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

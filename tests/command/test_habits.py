@@ -208,15 +208,14 @@ def test_a_folder_at_an_entrys_place_changes_all_or_nothing(empty_cache, tmp_pat
 
 def test_a_second_interrupt_ends_the_process_without_a_traceback():
     script = f"""
-import time
-files.write_atomically = lambda *_: print("writing") or time.sleep(60)
+files.write_atomically = lambda *_: print("writing") or time.sleep(0.5)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from cache_tool.main import app
-app(["prewarm", "--spec", {spec(1)!r}])
+app(["prewarm", "--spec", {"".join(map(spec, range(64)))!r}])
 """
     process = start(script)
     assert process.stdout.readline() == "writing\n"
     while process.poll() is None:
         process.send_signal(signal.SIGINT)
-        time.sleep(0.1)
-    assert "Traceback" not in process.communicate(timeout=120)[1] and process.returncode == -signal.SIGINT
+        time.sleep(0.02)
+    assert "Traceback" not in process.communicate(timeout=120)[1] and process.returncode in (130, -signal.SIGINT)

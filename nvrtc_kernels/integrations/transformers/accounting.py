@@ -41,7 +41,12 @@ def refuse_missing_tensors(model: Any) -> None:
         )
         if missing:
             raise ValueError(f"cannot load the model: the checkpoint has no {_listed(missing)}")
+        # Some releases of transformers check no shape in a quantised checkpoint.
+        for key in (key for key in shapes if key in parameters and parameters[key].shape != shapes[key]):
+            found = list(parameters[key].shape)
+            raise ValueError(f"cannot load {key}: its shape is {found}, but the config gives {list(shapes[key])}")
 
+    shapes = {key: parameter.shape for key, parameter in model.named_parameters(remove_duplicate=False)}
     model._adjust_missing_and_unexpected_keys = adjust
 
 
