@@ -70,3 +70,14 @@ def test_state_dict_layout_1_of_integers(format):
     module.load_state_dict(state)
     assert torch.equal(nk.dequantize(module.weight), tensors[f"dequantized.{format}"])
     assert save(module.state_dict()) == save(state)
+
+
+def test_saved_model_layout_1(tmp_path):
+    """Its Mixtral experts are named gate_proj, up_proj and down_proj, which transformers alone does not know."""
+    from nvrtc_kernels.integrations.transformers.experts import QuantExperts
+    from tests.support.twins import load
+
+    model = load(STORED / "model-1")
+    assert isinstance(model.model.layers[0].mlp.experts, QuantExperts)
+    model.save_pretrained(tmp_path)
+    assert save(load_file(tmp_path / "model.safetensors")) == save(load_file(STORED / "model-1" / "model.safetensors"))
