@@ -95,13 +95,9 @@ def prewarm(
         raise ValueError("--tp and --expert-parallel cut a --model; with --shape, give the shard's own shape")
     if model is None and (page_size or kv_dtype):
         raise ValueError("--page-size and --kv-dtype describe the attention of a --model")
-    if (
-        shape
-        and (others := set(split_commas(ops)) & {"moe", "attention", "merge_state", "custom"})
-        and others == set(split_commas(ops))
-    ):
+    if shape and split_commas(ops) and {"linear", "mm_fp4", "fp4_quantize"}.isdisjoint(split_commas(ops)):
         raise ValueError(
-            f"a --shape is a linear layer, so --ops {','.join(sorted(others))} leaves nothing to build; give a --model"
+            f"a --shape is a linear layer, so --ops {','.join(ops or ())} leaves nothing to build; give a --model"
         )
     job = Job()
     if spec:

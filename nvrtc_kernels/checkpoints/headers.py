@@ -14,7 +14,7 @@ _WEIGHT = re.compile(r"(.+)\.(?:weight|weight_packed|qweight)")
 _SCALED_BY_BYTES = {(4, "F8_E4M3"): "nvfp4"} | {
     (bits, dtype): f"mxfp{bits}" for bits in (4, 8) for dtype in ("U8", "F8_E8M0")
 }
-_PLAIN = ("F64", "F32", "F16", "BF16")
+PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 INDEX = "model.safetensors.index.json"
 Header = dict[str, tuple[str, list[int]]]  # each tensor's dtype and shape
 
@@ -59,24 +59,24 @@ def read_headers(folder: Path) -> tuple[dict[str, Found], list[str]]:
         index = read_index(folder)
     except ValueError as error:
         faults.append(str(error))
-    indexed = set(index.values())
-    for path in [path for path in paths if path.name in indexed] or paths:
+    listed, present = set(index.values()), {path.name for path in paths}
+    if listed & present:  # otherwise the index is that of other files, such as the unquantised model's
+        paths = [folder / file for file in sorted(listed) if file in present]
+        faults += [f"{folder / file} is in the index, but does not exist" for file in sorted(listed - present)]
+    else:
+        index = {}
+    for path in paths:
         try:
-            own = path.name if path.name in indexed else None
-            tensors |= {
-                name: entry for name, entry in read_header(path).items() if not own or index.get(name, own) == own
-            }
+            tensors |= {name: each for name, each in read_header(path).items() if index.get(name) in (None, path.name)}
         except ValueError as error:
             faults.append(str(error))
-    if absent := sorted(indexed - {path.name for path in paths}) if any(path.name in indexed for path in paths) else []:
-        faults.append(f"{folder / absent[0]} is in the index, but does not exist")
     return {canonical(name): layer for name, layer in quantised_layers(tensors).items()}, faults
 
 
 def quantised_layers(tensors: Header) -> dict[str, Found]:
     found = {}
     for name, (dtype, shape) in tensors.items():
-        if dtype in _PLAIN or len(shape) < 2:
+        if dtype in PLAIN_DTYPES or len(shape) < 2:
             continue
         if match := _WEIGHT.fullmatch(name):
             scale = tensors.get(f"{match[1]}.weight_scale") or tensors.get(f"{match[1]}.weight_scale_inv")
@@ -90,7 +90,7 @@ def _identify(dtype: str, shape: list[int], scale: tuple[str, list[int]] | None)
     bits = {"U8": 4, "F8_E4M3": 8}.get(dtype)
     if bits and scale and len(shape) == 2:
         n, k, sizes = shape[0], shape[1] * 8 // bits, [size for size in scale[1] if size != 1]
-        if scale[0] in _PLAIN and bits == 8:
+        if scale[0] in PLAIN_DTYPES and bits == 8:
             blocks = [ceil_div(size, FP8_BLOCK) for size in (n, k) if size > FP8_BLOCK]
             if sizes in ([], [n], blocks):
                 return Found("fp8" if sizes in ([], [n]) else "fp8_block", n, k)

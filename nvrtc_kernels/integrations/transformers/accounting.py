@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...checkpoints.headers import PLAIN_DTYPES
 from ...checkpoints.stored import StoredModel
 
 
@@ -14,11 +15,7 @@ def check_stored(stored: StoredModel, key: str, wanted: torch.Tensor) -> None:
     if key in stored.strays:  # transformers takes whichever copy it reads last
         raise ValueError(f"cannot load {key}: {stored.strays[key]} has a stray copy with other values; remove it")
     dtype = stored.header[key][0]
-    if (
-        isinstance(wanted, torch.nn.Parameter)
-        and wanted.is_floating_point()
-        and dtype not in ("F64", "F32", "F16", "BF16")
-    ):
+    if isinstance(wanted, torch.nn.Parameter) and wanted.is_floating_point() and dtype not in PLAIN_DTYPES:
         raise ValueError(f"cannot load {key}: its dtype is {dtype}, and it has no scale")
     stored.refuse_bare_codes(key)
 
