@@ -24,7 +24,8 @@ class Gate:
     sample: Callable[[Target], Sequence[Program]]  # a verdict holds only while these programs' sources stay the same
 
     def applies(self, target: Target) -> bool:
-        return target.arch in self.archs
+        """PTX for an older architecture is how its kernels are tried on a newer GPU."""
+        return target.arch in self.archs and not target.ptx
 
     def is_open(self, device: int) -> bool:
         """Reads the disk, so ask once per kind of call."""

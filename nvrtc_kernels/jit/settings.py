@@ -8,7 +8,7 @@ import platformdirs
 from ..variables import choices, flag
 from .files import user_path
 
-GATED = ("mm_fp4", "attention")  # the ops with a kernel that never ran on its hardware
+GATED = ("mm_fp4", "attention", "fp8")  # the ops with a kernel that never ran on its hardware
 _HOMELESS = Path(os.devnull, "no-home-folder")
 
 

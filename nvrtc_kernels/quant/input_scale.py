@@ -4,18 +4,23 @@ import torch
 
 from ..errors import UnsupportedError
 from .formats.codec import Checkpoint
+from .inputs import FP8, InputFormat
 
 
-def parse_input_scale(given: object, stored: Checkpoint) -> torch.Tensor:
-    """A float32 scalar on the CPU. Fused shards may each give theirs, and a stack's experts must."""
+def parse_input_scale(given: object, stored: Checkpoint, inputs: InputFormat) -> torch.Tensor:
+    """A float32 scalar on the CPU. Fused shards may each give theirs, and so may a stack's experts."""
     if len(stored.shape) == 3:
         listed = isinstance(given, list | tuple) or (isinstance(given, torch.Tensor) and given.numel() > 1)
-        values = list(given) if listed else [given]  # type: ignore[call-overload]
-        for expert in range(stored.shape[0] if listed else 0):
-            _checked(values[expert] if expert < len(values) else None, f"input_scale of expert {expert}")
-        if not listed:
+        if listed:
+            values = list(given)  # type: ignore[call-overload]
+            values += [None] * (stored.shape[0] - len(values))
+            given = torch.cat([_checked(each, f"input_scale of expert {i}") for i, each in enumerate(values)])
+        if inputs.name != FP8:
             _checked(given, "input_scale")
-        raise UnsupportedError("input_scale asks for quantised activations, which nk.moe lacks; omit it to use 16 bits")
+            raise UnsupportedError(
+                "input_scale asks for NVFP4 activations, which nk.moe lacks; omit it to use 16 bits, or add "
+                'input_format="fp8"'
+            )
     distinct: torch.Tensor = _checked(given, "input_scale").unique()
     if len(distinct) > 1:
         raise ValueError(

@@ -1,19 +1,21 @@
-"""The packed layout for 16-bit activations, which templates/gemm/weights.cu.j2 reads.
+"""The packed layout for 16-bit and FP8 activations, which templates/gemm/weights.cu.j2 reads.
 
 Tiles of 16 rows by one k-block of 64 are ordered [k-block][tile of rows], so that any range of rows is one contiguous
 copy per k-block, whatever a kernel's tiling. Rows and k are padded with zeros to whole tiles. A stack's experts follow
 each other, each laid out as a weight of its own. Within a tile:
 
-- Codes come first, in planes of 512 bytes: one for four-bit codes, two for eight-bit ones. A plane is 32 pieces of four
-  words. The piece at 8b + (g ^ 2b) holds rows 2g and 2g + 1 for 16 values of k, in two halves of 8. Its word u holds
-  values 2u and 2u + 1 of each half; eight-bit codes have the second half in their second plane. Piece b usually starts
-  at k = 16b. With two promotions to a k-block, its halves start at 8b and at 32 + 8b.
-- A word's bits are shuffled so that a few shifts and masks turn it into pairs of 16-bit floats. The format's codec
-  gives the shuffle, which may depend on the activations' dtype.
+- Codes come first, in planes of 512 bytes. A plane is 32 pieces of four words. The piece at 4g + (b ^ g / 2) holds 16
+  values of k, in two halves of 8, and its word u holds values 2u and 2u + 1 of each half. Piece b usually starts at
+  k = 16b. With two promotions to a k-block, its halves start at 8b and at 32 + 8b.
+- Eight-bit codes are plain bytes, as an FP8 MMA reads them. Row 2g lies in the first plane, and row 2g + 1 in the next.
+  A word's even bytes are from the first half.
+- Four-bit codes have both rows in one plane. A word's bits are shuffled so that a few shifts and masks turn it into
+  pairs of 16-bit floats. The format's codec gives the shuffle, which may depend on the activations' dtype.
 - The format's fields follow, one after the other, each ordered [g][group of the row][row 2g or 2g + 1].
 
 Fields that several k-blocks share lie after the rows' scales instead, from the next 16 bytes on, and are ordered
-[group][tile of rows]. Block scales lie straight after the rows' scales.
+[group][tile of rows]. Block scales lie straight after the rows' scales. The last four words are kept for the
+activations' calibrated scale, which is the very last, or 0 if there is none.
 """
 
 from functools import cache
@@ -26,6 +28,9 @@ from .formats.codec import Checkpoint, CodeBits, Recoded, codec_of, e8m0_values
 from .formats.parts import Part, Shape, block_grid, parts, per_row, per_weight, rows_of_blocks
 from .storage import Factors, Storage
 
+_INPUT_SCALE_WORDS = 4  # which keep the next expert's scales aligned
+_ORDER = {4: (3, 0, 1, 4, 6, 5, 2, 7), 8: (3, 0, 2, 1, 4, 6, 7, 5)}  # of the dimensions in _write_codes, by bits
+
 
 class Tiles(Storage):
     @staticmethod
@@ -33,11 +38,11 @@ class Tiles(Storage):
         *experts, n, k = shape
         k_blocks, tiles, words = ceil_div(k, TILE_K), ceil_div(n, TILE_N), n
         if format.has_block_scales:
-            rows, columns = block_grid(n, k)
+            rows, columns = block_grid(n, k, format.block)
             words += rows * columns
         elif shared_bytes := format.stage_bytes - format.tile_bytes:
             words = ceil_div(n, 4) * 4 + ceil_div(k_blocks, format.k_blocks_per_scale) * tiles * shared_bytes // 4
-        return (*experts, k_blocks, tiles, format.tile_bytes), (*experts, words)
+        return (*experts, k_blocks, tiles, format.tile_bytes), (*experts, words + _INPUT_SCALE_WORDS)
 
     def write(self, stored: Checkpoint) -> Factors:
         format, codec, device = self.format, codec_of(self.format), self.tiles.device
@@ -45,7 +50,7 @@ class Tiles(Storage):
         factors = {"weight_scale": stored.weight_scale.new_empty(0) if format.group else stored.weight_scale}
         self.row_scales[:] = per_row(stored.weight_scale, self.shape) if format.has_row_scales else 1
         if format.has_block_scales:
-            self.scales[..., self.shape[-2] :] = stored.weight_scale.reshape(*self.shape[:-2], -1)
+            self._block_scales()[:] = stored.weight_scale.reshape(*self.shape[:-2], -1)
         for part in parts(self.shape):
             recoded = codec.recode(stored.rows(part, device))
             _write_codes(self._codes(part), recoded.codes, format, self.dtype)
@@ -74,13 +79,17 @@ class Tiles(Storage):
                     zero_point[part] = restored.zero_points
         return Checkpoint(format, weight, scale, None, zero_point)
 
-    def decode(self, part: Part) -> Tensor:
+    def decode(self, part: Part, for_fp8: bool = False) -> Tensor:
         """In float64: a part's weights as a kernel sums them, before its epilogue."""
-        weights = codec_of(self.format).decode(self._recoded(part))
+        codec = codec_of(self.format)
+        weights = (codec.decode_for_fp8 if for_fp8 else codec.decode)(self._recoded(part))
         if self.format.has_block_scales:
-            blocks = rows_of_blocks(self.scales[..., self.shape[-2] :], self.shape, part)
+            blocks = rows_of_blocks(self._block_scales(), self.shape, self.format.block, part)
             weights *= per_weight(blocks, self.format.block[1], self.shape[-1])
         return weights
+
+    def _block_scales(self) -> Tensor:
+        return self.scales[..., self.shape[-2] : -_INPUT_SCALE_WORDS]
 
     def _recoded(self, part: Part) -> Recoded:
         format, height, k = self.format, part[-1].stop - part[-1].start, self.shape[-1]
@@ -102,7 +111,7 @@ class Tiles(Storage):
         if format.k_blocks_per_scale == 1:
             every = self.tiles[..., format.code_bytes :]
         else:
-            shared = self.scales[..., ceil_div(self.shape[-2], 4) * 4 :].view(torch.uint8)
+            shared = self.scales[..., ceil_div(self.shape[-2], 4) * 4 : -_INPUT_SCALE_WORDS].view(torch.uint8)
             every = torch.unflatten(shared, -1, (-1, self.tiles.shape[-2], format.scale_bytes))
         sizes = [TILE_N * format.groups_per_tile * width for width in format.fields]
         return torch.split(_tiles_of(every, part), sizes, -1)
@@ -120,10 +129,11 @@ def _write_codes(tiles: Tensor, codes: Tensor, format: Format, dtype: torch.dtyp
         codes = codes.view(count, 8, 2, k_blocks, 2, 4, 4, -1).transpose(4, 5)
     else:
         codes = codes.view(count, 8, 2, k_blocks, 4, 2, 4, -1)
-    # [tile, g, row, k-block, piece, half, u, byte] -> [k-block, tile, piece, g, u, half, row, byte]
-    words = codes.permute(3, 0, 4, 1, 6, 5, 2, 7).reshape(k_blocks, count, 32, 4, -1, 4)
-    words = _shuffle(words, codec_of(format).code_bits(dtype), inverse=False)
-    tiles[:] = words[:, :, _piece_order(tiles.device)].permute(0, 1, 4, 2, 3, 5).reshape(tiles.shape)
+    # [tile, g, row, k-block, piece, half, u, byte] -> [k-block, tile, plane, piece of the plane, word, byte]
+    words = codes.permute(_ORDER[format.bits]).reshape(k_blocks, count, -1, 32, 4, 4)
+    if format.bits == 4:
+        words = _shuffle(words, codec_of(format).code_bits(dtype), inverse=False)
+    tiles[:] = words[:, :, :, _piece_order(tiles.device)].reshape(tiles.shape)
 
 
 def _read_codes(tiles: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
@@ -131,9 +141,11 @@ def _read_codes(tiles: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
     rows = *tiles.shape[:-3], tiles.shape[-2] * TILE_N
     tiles = tiles.movedim(-3, 0).flatten(1, -2)
     k_blocks, count, _ = tiles.shape
-    words = tiles.reshape(k_blocks, count, -1, 32, 4, 4).permute(0, 1, 3, 4, 2, 5)[:, :, _piece_order(tiles.device)]
-    words = _shuffle(words, codec_of(format).code_bits(dtype), inverse=True)
-    codes = words.view(k_blocks, count, 4, 8, 4, 2, 2, -1).permute(1, 3, 6, 0, 2, 5, 4, 7)
+    words = tiles.reshape(k_blocks, count, -1, 32, 4, 4)[:, :, :, _piece_order(tiles.device)]
+    if format.bits == 4:
+        words = _shuffle(words, codec_of(format).code_bits(dtype), inverse=True)
+    order, sizes = _ORDER[format.bits], (count, 8, 2, k_blocks, 4, 2, 4, format.bits // 4)
+    codes = words.reshape([sizes[dim] for dim in order]).permute([order.index(dim) for dim in range(8)])
     return (codes.transpose(4, 5) if _has_halves_apart(format) else codes).reshape(*rows, -1)
 
 
@@ -162,7 +174,7 @@ def _pad(matrix: Tensor, rows: int, columns: int) -> Tensor:
 @cache
 def _piece_order(device: torch.device) -> Tensor:
     """Its own inverse."""
-    return torch.tensor([8 * piece + (g ^ 2 * piece) for piece in range(4) for g in range(8)], device=device)
+    return torch.tensor([4 * g + (piece ^ g // 2) for g in range(8) for piece in range(4)], device=device)
 
 
 def _shuffle(words: Tensor, code_bits: CodeBits, *, inverse: bool) -> Tensor:

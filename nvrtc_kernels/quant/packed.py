@@ -13,7 +13,7 @@ from .formats.checks import spelled
 from .formats.codec import Checkpoint, codec_of
 from .formats.parts import per_row
 from .input_scale import parse_input_scale
-from .inputs import NVFP4_INPUTS, SIXTEEN_BITS, InputFormat, calibrated_inputs
+from .inputs import FP8, NVFP4_INPUTS, SIXTEEN_BITS, InputFormat, choose_inputs
 from .layout import Tiles
 from .storage import Factors, Storage
 from .w4a4 import SwizzledRows
@@ -21,7 +21,10 @@ from .w4a4 import SwizzledRows
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 TORCH_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 Scale = torch.Tensor | float
-_LAYOUTS: dict[InputFormat, type[Storage]] = {SIXTEEN_BITS: Tiles, NVFP4_INPUTS: SwizzledRows}
+
+
+def _layout(inputs: InputFormat) -> type[Storage]:
+    return SwizzledRows if inputs == NVFP4_INPUTS else Tiles
 
 
 class PackedWeight:
@@ -46,8 +49,8 @@ class PackedWeight:
         spec = get_format(format, k)
         self._n, self._k, self._format, self._dtype = n, k, spec.name, dtype
         self._experts = experts  # 0 unless it is a stack
-        self._inputs, self._op_format = inputs, inputs.op_format or self._format
-        tiles, scales = _LAYOUTS[inputs].sizes(spec, self.shape)
+        self._inputs, self._op_format = inputs, inputs.op_format.format(self._format)
+        tiles, scales = _layout(inputs).sizes(spec, self.shape)
         self._tiles = torch.zeros(tiles, dtype=torch.uint8, device=device)
         self._scales = torch.zeros(scales, dtype=torch.float32, device=device)
         self._factors: Factors = {}  # on the CPU
@@ -71,6 +74,11 @@ class PackedWeight:
     def format(self) -> str:
         """For a format with variants, the name that they share."""
         return get_format(self._format).family or self._format
+
+    @property
+    def input_format(self) -> str | None:
+        """What its activations are quantised to: "fp8", "nvfp4" or None."""
+        return self._inputs.name
 
     @property
     def dtype(self) -> torch.dtype:
@@ -122,16 +130,16 @@ class PackedWeight:
             raise ValueError(
                 "this weight was packed without an input_scale, so copy_ cannot give it one; pack it again"
             )
-        return self._fill(stored, parse_input_scale(input_scale, stored))
+        return self._fill(stored, parse_input_scale(input_scale, stored, self._inputs))
 
     def _kept_input_scale(self, stored: Checkpoint) -> torch.Tensor | None:
-        return parse_input_scale(self._input_scale(), stored) if self._inputs.has_input_scale else None
+        return parse_input_scale(self._input_scale(), stored, self._inputs) if self._inputs.has_input_scale else None
 
     def _input_scale(self) -> torch.Tensor | None:
         return self._factors["input_scale"].to(self.device, copy=True) if "input_scale" in self._factors else None
 
     def _storage(self) -> Storage:
-        return _LAYOUTS[self._inputs](get_format(self._format), self.shape, self._dtype, self._tiles, self._scales)
+        return _layout(self._inputs)(get_format(self._format), self.shape, self._dtype, self._tiles, self._scales)
 
     @torch.inference_mode()  # lets a weight that was packed in inference mode be reloaded outside it
     @without_autocast
@@ -139,8 +147,9 @@ class PackedWeight:
         storage = self._storage()
         factors = storage.write(stored)
         if input_scale is not None:
-            factors["input_scale"] = self._scales[-1] = input_scale
-            storage.row_scales.mul_(input_scale)
+            factors["input_scale"] = self._scales[..., -1] = input_scale
+            if self._inputs.rows_hold_input_scale:
+                storage.row_scales.mul_(input_scale)
         if stored.global_scale is not None:
             factors["global_scale"] = stored.global_scale
             storage.row_scales.mul_(per_row(stored.global_scale.to(self.device), stored.shape))
@@ -159,6 +168,8 @@ class PackedWeight:
         stored = self._checkpoint()
         # Plain pickle cannot read torch's 8-bit floats back, so codes and scales stay bytes.
         fields = stored.weight, stored.weight_scale, stored.global_scale, self._format, self._dtype
+        if self.input_format == FP8:
+            return _unpickle, (4, *fields, self._input_scale(), stored.zero_point, self.input_format)
         if stored.zero_point is not None:
             return _unpickle, (3, *fields, self._input_scale(), stored.zero_point)
         return _unpickle, (2, *fields, self._input_scale()) if self._inputs.has_input_scale else (1, *fields)
@@ -169,23 +180,23 @@ class PackedWeight:
         return twin
 
     def __repr__(self) -> str:
-        format = f"{self._format} with input_scale" if self._inputs.has_input_scale else self._format
+        extras = ["FP8 activations"] * (self.input_format == FP8) + ["input_scale"] * self._inputs.has_input_scale
+        format = f"{self._format} with {' and '.join(extras)}" if extras else self._format
         return f"PackedWeight({spelled(self.shape)}, {format}, for {self._dtype}, on {self.device})"
 
 
 def _unpickle(version: int, *fields: Any) -> PackedWeight:
     """Saved files name this function, so it keeps its name and its module.
 
-    Format 2 adds the input_scale, and format 3 the zero_point. A weight is saved in the oldest format that holds it.
+    Formats 2, 3 and 4 add the input_scale, the zero_point and the input_format. A weight is saved in the oldest format
+    that holds it.
     """
-    if version not in (1, 2, 3):
-        raise ValueError(f"this weight was saved in format {version}; this release reads formats 1 to 3")
+    if version not in (1, 2, 3, 4):
+        raise ValueError(f"this weight was saved in format {version}; this release reads formats 1 to 4")
     weight, weight_scale, global_scale, format, dtype = fields[:5]
-    input_scale, zero_point = (*fields[5:], None, None)[:2]
+    options = dict(zip(("input_scale", "zero_point", "input_format"), fields[5:], strict=False))
     weight = weight.view(codec_of(get_format(format)).code_dtypes[0])
-    return pack_weight(
-        weight, weight_scale, global_scale, format, dtype=dtype, input_scale=input_scale, zero_point=zero_point
-    )
+    return pack_weight(weight, weight_scale, global_scale, format, dtype=dtype, **options)
 
 
 def pack_weight(
@@ -197,11 +208,13 @@ def pack_weight(
     dtype: torch.dtype = torch.bfloat16,
     input_scale: Scale | None = None,
     zero_point: torch.Tensor | None = None,
+    input_format: str | None = None,
 ) -> PackedWeight:
     """Packs an [N, K] weight, given as a checkpoint stores it, on the weight's device, for activations of `dtype`.
 
     Every scale multiplies. `global_scale` is a scalar or one value per row, which keeps fused shards exact.
-    With an `input_scale`, nk.linear quantises its activations to NVFP4 too.
+    With `input_format="fp8"`, activations are quantised to FP8 in the calls where that is faster, by the `input_scale`
+    if there is one. With an `input_scale` alone, nk.linear quantises its activations to NVFP4.
     Integer weights are (code - zero_point) * weight_scale. Without a `zero_point`, it is the middle code.
 
     An [E, N, K] stack of experts, for nk.moe, has every tensor stacked. Its `global_scale`, and the `weight_scale` of
@@ -210,8 +223,8 @@ def pack_weight(
     if dtype not in DTYPE_NAMES:
         raise TypeError(f"dtype is that of the activations and must be torch.bfloat16 or torch.float16, not {dtype!r}")
     stored = parse(weight, weight_scale, global_scale, format, zero_point)
-    inputs = SIXTEEN_BITS if input_scale is None else calibrated_inputs(stored.format.name)
-    checked = None if input_scale is None else parse_input_scale(input_scale, stored)
+    inputs = choose_inputs(stored.format, input_format, input_scale is not None)
+    checked = None if input_scale is None else parse_input_scale(input_scale, stored, inputs)
     experts, n, k = (0, *stored.shape)[-3:]
     packed = object.__new__(PackedWeight)._allocate(
         n, k, stored.format.name, dtype, stored.weight.device, experts, inputs

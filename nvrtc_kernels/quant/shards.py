@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
+from math import gcd
 from typing import Any, overload
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .autocast import without_autocast
 from .checkpoint import parse
-from .formats import ceil_div, get_format
+from .formats import FP8_BLOCKS, block_format_name, ceil_div, get_format
 from .formats.checks import spelled
 from .formats.codec import Checkpoint, Shard, ShardWithZeroPoint, codec_of
 from .formats.parts import block_grid, per_row
@@ -50,6 +51,9 @@ def fuse_shards(shards: Sequence[GivenShard], format: str = "nvfp4", *, name: st
         for index, shard in enumerate(shards):
             with naming(f"shard {index}"):
                 parts.append(_parse(shard, format))
+        if all(each.format.has_block_scales for each in parts):
+            heights = [each.format.block[0] for each in parts] + [each.shape[-2] for each in parts[:-1]]
+            parts = [_refined(each, heights, [other.format.block[1] for other in parts]) for each in parts]
         if len({(*each.shape[:-2], each.shape[-1], each.format.block, each.weight.device) for each in parts}) > 1:
             listed = ", ".join(f"{spelled(each.shape)} {each.format.name} on {each.weight.device}" for each in parts)
             raise ValueError(f"shards may differ only in N, but they are {listed}")
@@ -100,6 +104,9 @@ def cut_shard(  # type: ignore[misc]
         sizes = [size] if sections is None else list(sections)
         if not all(type(each) is int and each > 0 for each in sizes) or sum(sizes) != size:
             raise ValueError(f"sections must be positive integers that add up to {axis} = {size}, not {sections!r}")
+        if stored.format.has_block_scales and axis != "E":
+            places = [*accumulate(sizes[:-1]), *(length // ranks for length in sizes if ranks > 1)]
+            stored = _refined(stored, *((places, []) if axis == "N" else ([], places)))
         pieces = []
         for start, length in zip(accumulate(sizes, initial=0), sizes, strict=False):
             if length % ranks:
@@ -125,8 +132,20 @@ def _spread(stored: Checkpoint) -> Checkpoint:
     if stored.format.has_row_scales and not stored.format.family:  # in a family, rows keep their one column of scales
         scale = per_row(scale, shape)
     elif stored.format.has_block_scales:
-        scale = scale.reshape(*shape[:-2], *block_grid(*shape[-2:]))
+        scale = scale.reshape(*shape[:-2], *block_grid(shape[-2], shape[-1], stored.format.block))
     return replace(stored, weight_scale=scale, global_scale=None if factor is None else per_row(factor, shape))
+
+
+def _refined(stored: Checkpoint, rows: list[int], columns: list[int]) -> Checkpoint:
+    """With the largest blocks that divide these numbers, or else the smallest. Repeating scales changes no weight."""
+    (*_, n, k), old = stored.shape, stored.format.block
+    height, width = (
+        max(gcd(side, *places), min(FP8_BLOCKS)) for side, places in zip(old, (rows, columns), strict=True)
+    )
+    grid, scale = block_grid(n, k, (height, width)), _spread(stored).weight_scale
+    scale = scale.repeat_interleave(old[0] // height, -2).repeat_interleave(old[1] // width, -1)
+    format = get_format(block_format_name(height, width))
+    return replace(stored, format=format, weight_scale=scale[..., : grid[0], : grid[1]])
 
 
 def _block(stored: Checkpoint, axis: str) -> int:
@@ -137,8 +156,9 @@ def _block(stored: Checkpoint, axis: str) -> int:
 def _check_cut(stored: Checkpoint, axis: str, step: int, places: list[int]) -> None:
     """Does not depend on the rank, so that all ranks refuse together."""
     format, block = stored.format, _block(stored, axis)
+    name = format.family if format.has_block_scales else format.name
     if any(place % block for place in places):
-        raise ValueError(f"{axis} = {step} per rank cuts inside a {format.name} scale block of {block}")
+        raise ValueError(f"{axis} = {step} per rank cuts inside a {name} scale block of {block}")
     if axis == "K" and step % format.k_multiple:
         raise ValueError(f"K = {step} per rank is no multiple of {format.k_multiple}, which {format.name} needs")
 

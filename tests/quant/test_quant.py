@@ -9,7 +9,18 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import nvrtc_kernels as nk
-from tests.support.oracle import DTYPES, FORMATS, Weight, integer_parts, k_for, k_multiple, pack, random_weight, stacked
+from tests.support.oracle import (
+    DTYPES,
+    FORMATS,
+    Weight,
+    block_of,
+    integer_parts,
+    k_for,
+    k_multiple,
+    pack,
+    random_weight,
+    stacked,
+)
 from tests.support.paths import GOLDEN
 
 VECTORS = [
@@ -185,7 +196,10 @@ def test_a_stack_keeps_every_value(format, shape, device):
     shape = *shape[:2], k_for(format, shape[2])
     tensors, exact = random_stack(*shape, format, device)
     w = pack(tensors, format.removesuffix("_block") if shape[1] > 128 else format)
-    assert (w.shape, w.format) == (shape, format[:4] if integer_parts(format) else format)
+    assert (w.shape, w.format) == (
+        shape,
+        format[:4] if integer_parts(format) else "fp8_block" if block_of(format) else format,
+    )
     torch.testing.assert_close(nk.dequantize(w).double(), exact, rtol=2e-7, atol=0)
 
 

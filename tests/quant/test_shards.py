@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import nvrtc_kernels as nk
-from tests.support.oracle import FORMATS, Weight, k_for, pack, random_weight
+from tests.support.oracle import FORMATS, Weight, block_of, k_for, pack, random_weight
 from tests.support.paths import GOLDEN
 from tests.support.processes import finish, start
 
@@ -38,7 +38,7 @@ def test_stacks_fuse(format):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("experts", "dim"), [(0, 0), (0, -1), (6, 0), (6, 1), (6, 2)])
 def test_cut_shards_are_the_slices_of_the_whole(format, experts, dim):
-    n = 768 if format == "fp8_block" else 12
+    n = 768 if block_of(format) else 12
     whole = random_stack(experts, n, 768, format) if experts else random_weight(n, 768, format).tensors
     values = exact(whole, format)
     for sections in (None, [values.shape[dim] // 3 * size for size in (2, 1)]):
@@ -60,6 +60,28 @@ def test_scales_per_tensor_per_expert_and_per_half_are_cut_too():
             assert torch.equal(nk.dequantize(nk.pack_weight(*shard, format)), values.chunk(2, dim)[1])
 
 
+@pytest.mark.parametrize(("width", "ranks", "side"), [(768, 4, 64), (2688, 4, 32), (768, 2, 128)])
+def test_a_cut_inside_a_block_refines_the_scales_exactly(width, ranks, side):
+    """Gate and up are cut, and fused again. Only the side that is cut gets finer."""
+    gate, up, down = (random_weight(*shape, "fp8_block") for shape in ((width, 256), (width, 256), (256, width)))
+    for rank in range(ranks):
+        cuts = [nk.cut_shard(each.tensors, "fp8_block", dim=0, rank=rank, ranks=ranks) for each in (gate, up)]
+        fused = nk.fuse_shards(cuts, "fp8_block")
+        narrow = nk.cut_shard(down.tensors, "fp8_block", dim=1, rank=rank, ranks=ranks)
+        assert fused[1].shape == (2 * width // ranks // side, 2) and narrow[1].shape == (2, width // ranks // side)
+        for shard, wholes, dim in ((fused, (gate, up), 0), (narrow, (down,), 1)):
+            wanted = torch.cat([each.exact().chunk(ranks, dim)[rank] for each in wholes], dim)
+            assert torch.equal(nk.dequantize(nk.pack_weight(*shard, "fp8_block")), wanted.float())
+
+
+def test_shards_that_end_inside_a_block_are_fused_exactly():
+    shards = [
+        random_weight(*each) for each in ((192, 128, "fp8_block"), (96, 128, "fp8_block_64x64"), (9, 128, "fp8_block"))
+    ]
+    fused = nk.pack_weight(*nk.fuse_shards([each.tensors for each in shards], "fp8_block"), "fp8_block")
+    assert torch.equal(nk.dequantize(fused), torch.cat([each.exact() for each in shards]).float())
+
+
 def test_one_rank_keeps_a_partial_block():
     whole = random_weight(136, 208, "fp8_block").tensors
     for dim in (0, 1):
@@ -72,9 +94,9 @@ def test_one_rank_keeps_a_partial_block():
     [
         ("nvfp4", (16, 1856), {"dim": 1, "ranks": 8}, "K = 232 per rank cuts inside a nvfp4 scale block of 16"),
         ("mxfp4", (16, 96), {"dim": 1}, "K = 48 per rank cuts inside a mxfp4 scale block of 32"),
-        ("fp8_block", (128, 128), {"dim": 1}, "K = 64 per rank cuts inside a fp8_block scale block of 128"),
-        ("fp8_block", (384, 128), {"dim": 0}, "N = 192 per rank cuts inside"),
-        ("fp8_block", (384, 128), {"dim": 0, "ranks": 1, "sections": [192, 192]}, "N = 192 per rank cuts inside"),
+        ("fp8_block", (128, 96), {"dim": 1}, "K = 48 per rank cuts inside a fp8_block scale block of 32"),
+        ("fp8_block", (400, 128), {"dim": 0}, "N = 200 per rank cuts inside"),
+        ("fp8_block", (384, 128), {"dim": 0, "ranks": 1, "sections": [184, 200]}, "N = 200 per rank cuts inside"),
         ("int4_g128_zp", (16, 384), {"dim": 1}, "K = 192 per rank cuts inside a int4_g128_zp scale block of 128"),
         ("fp8", (16, 48), {"dim": 1}, "K = 24 per rank is no multiple of 16"),
         ("fp8", (15, 16), {"dim": 0}, "N = 15 does not divide among 2 ranks"),

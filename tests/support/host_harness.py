@@ -97,7 +97,7 @@ def build(program, folder, edit):
     if not (folder / "kernel").exists():
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "kernel.cpp").write_text(f'#include "cuda.h"\n{source}\n#include "entry.h"\n')
-        cluster = re.search(r"__cluster_dims__\((\w+)", source)
+        cluster = re.search(r"__cluster_dims__\(([^,]+)", source)
         names = [f"-DKERNEL={program.name}", f"-DCLUSTER={cluster[1] if cluster else 1}"]
         common = common_parts().name
         inputs = [f"-I{common}", f"-I{HOST}", "kernel.cpp", f"{common}/main.o"]

@@ -10,6 +10,7 @@ import nvrtc_kernels as nk
 from nvrtc_kernels.quant import formats as registry
 
 FORMATS = list(registry.FORMATS)  # only the names: a format that this file cannot make and evaluate fails every test
+FP8_FORMATS = [name for name in FORMATS if not name.startswith(("int8", "mxfp8"))]  # that take FP8 activations
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 FP32_LOSS = 2**-19  # what a tensor core's sum may lose, relative to the sum of its terms' sizes
 
@@ -29,6 +30,29 @@ def integer_parts(format):
     """(bits, the group or 0 for a row, whether it has zero points, whether its scales are fp32), or None."""
     found = re.fullmatch(r"int(4|8)_(?:g(\d+)|row)(_zp)?(_f32)?", format)
     return found and (int(found[1]), int(found[2] or 0), bool(found[3]), bool(found[4]))
+
+
+def block_of(format):
+    """The rows and columns that share a scale in block FP8, or None."""
+    found = re.fullmatch(r"fp8_block(?:_(\d+)x(\d+))?", format)
+    return found and (int(found[1] or 128), int(found[2] or 128))
+
+
+def nearest_e4m3(values):
+    """To nearest even, saturating."""
+    step = torch.exp2((values.abs().frexp().exponent - 4).clamp(min=-9).double())
+    return ((values / step).round() * step).clamp(-448, 448)
+
+
+def fp8_activations(x, per_stage=False, input_scale=None):
+    """In float64: what x is after vLLM's quantisation, which works in fp32."""
+    k = x.shape[-1]
+    groups = torch.nn.functional.pad(x.float(), (0, -k % 128)).unflatten(-1, (-1, 128 if per_stage else k + -k % 128))
+    amax, top = groups.abs().amax(-1, keepdim=True), torch.tensor(448.0, device=x.device)
+    scales = amax.clamp(min=1e-10) / top if per_stage else (amax / top).clamp(min=1 / (448 * 512))
+    if input_scale is not None:
+        scales = torch.full_like(scales, input_scale)
+    return (nearest_e4m3((groups / scales).double()) * scales).flatten(-2)[..., :k]
 
 
 def rounds_weights(format):
@@ -63,8 +87,33 @@ class Weight:
         zero_point = () if self.zero_point is None else (self.zero_point,)
         return self.weight, self.weight_scale, self.global_scale, *zero_point
 
-    def pack(self, dtype=torch.bfloat16):
-        return pack(self.tensors, self.format, dtype=dtype)
+    def pack(self, dtype=torch.bfloat16, **options):
+        return pack(self.tensors, self.format, dtype=dtype, **options)
+
+    def exact_for_fp8(self):
+        """The weights that meet FP8 activations. Where a scale spans less than two MMAs, it is rounded into them."""
+        exact, scale = self.exact(), self.weight_scale
+        factor = 1 if self.global_scale is None else self.global_scale.double().reshape(-1, 1)
+        if self.format == "nvfp4":
+            unit = 8 * factor
+        elif self.format == "mxfp4":
+            live = (exact != 0).unflatten(1, (-1, 32)).any(2)
+            unit = torch.exp2((scale * live).amax(1, keepdim=True).double() - 127 - 6) * factor
+        elif self.format.startswith("int4_g32"):
+            # The row's largest scale is brought to 8 or more, and fp32 ones to half of that. Products are in fp16.
+            top = scale.double().abs().amax(1, keepdim=True).frexp().exponent - 1
+            step = torch.exp2(top.double() - (2 if "f32" in self.format else 3))
+            scales = scale.double().repeat_interleave(32, 1)
+            codes = (exact / factor / scales).round().nan_to_num()
+            products = (codes * (scales / step / 256).half()).half().double() * 256
+            return nearest_e4m3(products * (1 - 2**-20)) * step * factor  # ties go towards zero
+        else:
+            return exact
+        return nearest_e4m3((exact / unit).float().double()) * unit
+
+    def linear_fp8(self, x, bias=None, input_scale=None):
+        y = fp8_activations(x, bool(block_of(self.format)), input_scale) @ self.exact_for_fp8().T
+        return y if bias is None else y + bias.double()
 
     def exact(self):
         stored, device = self.weight.view(torch.uint8).long(), self.weight.device
@@ -80,8 +129,8 @@ class Weight:
             values *= E4M3.to(device)[scale.view(torch.uint8).long()].repeat_interleave(16, 1)
         elif self.format == "fp8":
             values *= scale.reshape(-1, 1)
-        elif self.format == "fp8_block":
-            values *= scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:n, :k]
+        elif block := block_of(self.format):
+            values *= scale.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:n, :k]
         else:
             assert self.format in ("mxfp4", "mxfp8")
             values *= torch.exp2(scale.double() - 127).repeat_interleave(32, 1)
@@ -127,8 +176,8 @@ def random_weight(n, k, format, device="cpu"):
         return Weight(format, codes, integers(0, 127, n, k // 16).view(torch.float8_e4m3fn), floats(n))
     if format == "fp8":
         return Weight(format, codes, floats(n))
-    if format == "fp8_block":
-        return Weight(format, codes, floats(-(-n // 128), -(-k // 128)))
+    if block := block_of(format):
+        return Weight(format, codes, floats(-(-n // block[0]), -(-k // block[1])))
     top = 124 if format == "mxfp4" else 119
     return Weight(format, codes, integers(top - 6, top, n, k // 32) + integers(0, 3, n, 1))
 
@@ -141,10 +190,24 @@ class Experts:
     downs: list[Weight]
     activation: str
 
-    def pack(self, dtype=torch.bfloat16, experts=None):
+    def pack(self, dtype=torch.bfloat16, experts=None, **options):
         """More `experts` than it has repeat them, so that expert i is number i % len(self.ups)."""
         stacks = ([each[i % len(each)] for i in range(experts or len(each))] for each in (self.ups, self.downs))
-        return tuple(pack(stacked(each), each[0].format, dtype=dtype) for each in stacks)
+        return tuple(pack(stacked(each), each[0].format, dtype=dtype, **options) for each in stacks)
+
+    def check_fp8(self, y, x, ids, weights, input_scale=None):
+        """An activation near a tie may round to either E4M3 neighbour, so this bounds each token's whole error."""
+        exact = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
+        for expert in set(ids.flatten().tolist()) & set(range(len(self.ups))):
+            routes = (ids == expert).nonzero(as_tuple=True)
+            sums = self.ups[expert].linear_fp8(x[routes[0]], None, input_scale)
+            gate, other = sums.chunk(2, 1)
+            h = gate / (1 + torch.exp(-gate)) * other if self.activation == "swiglu" else sums.clamp(min=0) ** 2
+            outputs = self.downs[expert].linear_fp8(h.to(x.dtype), None, input_scale)
+            exact.index_add_(0, routes[0], outputs * weights[routes][:, None])
+        errors = (y.double() - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-30)
+        # 16-bit activations would differ from this by 4e-2.
+        assert errors.median() < 1.2e-2 and errors.max() < 8e-2, f"errors of {errors.median()} to {errors.max()}"
 
     def terms(self, x, ids, weights, rounded_weights=False):
         """[tokens, top_k, H]: each route's weighted output with only its activation rounded; and its uncertainty."""
@@ -215,6 +278,16 @@ def assert_rounded(y, exact):
     assert (error <= rounding + slack).all(), f"largest error {error.max()} against outputs of {exact.abs().mean()}"
     if y.numel() >= 256:
         assert error.norm() <= 1.1 * rounding.norm()
+
+
+def assert_fp8_sums(y, exact):
+    """`y` is `exact` rounded once, give or take the bits that FP8 MMAs drop. 16-bit activations would be 2.6e-2 off."""
+    assert y.shape == exact.shape
+    error, eps = (y.double() - exact).abs(), torch.finfo(y.dtype).eps
+    allowed = (0.51 * eps + 4e-3) * exact.abs() + 5e-3 * exact.square().mean().sqrt()
+    assert (error <= allowed).all(), f"largest error {(error / allowed).max()} times what rounding explains"
+    if y.numel() >= 256:
+        assert error.norm() <= (0.2 * eps + 1e-3) * exact.norm()
 
 
 def poisoned(*shape, dtype, device):

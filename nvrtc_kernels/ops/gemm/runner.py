@@ -34,6 +34,9 @@ class GemmRunner(Generic[Problem, Launch]):
             self._kernels[key] = Kernel(program(self.problem, self.target), self.device, request)
         return self._kernels[key]
 
+    def _load_program(self, program: Program) -> Kernel:
+        return self._load((program.name, repr(program.params)), lambda *_: program)
+
     def _remember(self, size: Hashable, launch: Launch) -> Launch:
         if len(self._by_size) >= _REMEMBERED_SIZES:
             self._by_size.clear()

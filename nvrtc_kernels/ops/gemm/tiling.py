@@ -8,6 +8,7 @@ from ...errors import UnsupportedError
 from ...jit.program import Program
 from ...jit.target import Target
 from ..hardware import shared_budget
+from .problem import LinearProblem
 
 FRAGMENT_BYTES = 512  # of a warp's accumulators for one MMA
 Problem = TypeVar("Problem")
@@ -57,6 +58,12 @@ def cluster_sizes(target: Target) -> tuple[int, ...]:
 def inbox_bytes(fragments: int, cluster: int) -> int:
     """Of one warp's width of ClusterPartials, in templates/gemm/split_k.cu.j2."""
     return -(-fragments // cluster) * cluster * FRAGMENT_BYTES if cluster > 1 else 0
+
+
+def tiled_stage_bytes(layer: LinearProblem, tiles: int, tokens: int) -> int:
+    """With FP8 activations, a stage of the tiled kernels has two k-blocks, and its tokens' scales."""
+    weights = tiles * layer.spec.stage_bytes
+    return 2 * weights + 132 * tokens if layer.input_format else weights + 128 * tokens
 
 
 def uncrowded(shared_bytes: int, target: Target, ctas_per_sm: int) -> int:

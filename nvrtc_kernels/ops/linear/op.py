@@ -5,30 +5,37 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ...quant.inputs import NVFP4_INPUTS
+from ...quant.inputs import NVFP4_INPUTS, split_op_format
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix
 from ..arguments import check_input, check_out, check_tensor
 from ..autograd import forward_only, mark_written
+from ..gemm.fp8 import wants_fp8
 from ..gemm.problem import LinearProblem
 from ..gemm.reference import linear_reference
 from ..mm_fp4 import linear as w4a4
 from ..tracing import call_op, define_op_with_out, is_eager
 from .runner import Runner
 
-# The activation formats that have a quantiser. Each module has load_all() and run().
+# The activation formats that have kernels of their own. Each module has load_all() and run().
 _QUANTIZED = {NVFP4_INPUTS.op_format: w4a4}
 
 
 @cache
+def _problem(n: int, k: int, op_format: str, dtype: torch.dtype, batch_invariant: bool) -> LinearProblem:
+    format, input_format = split_op_format(op_format)
+    return LinearProblem(n, k, format, DTYPE_NAMES[dtype], batch_invariant, input_format)
+
+
+@cache
 def _runner(n: int, k: int, format: str, dtype: torch.dtype, batch_invariant: bool, device: int) -> Runner:
-    return Runner(LinearProblem(n, k, format, DTYPE_NAMES[dtype], batch_invariant), device)
+    return Runner(_problem(n, k, format, dtype, batch_invariant), device)
 
 
 def preload_linear(w: PackedWeight, batch_invariant: bool) -> None:
     if w.device.type == "cuda" and w._op_format in _QUANTIZED:
         _QUANTIZED[w._op_format].load_all(w._n, w._k, w._dtype, batch_invariant, w.device.index)
     elif w.device.type == "cuda":
-        _runner(w._n, w._k, w._format, w._dtype, batch_invariant, w.device.index).load_all()
+        _runner(w._n, w._k, w._op_format, w._dtype, batch_invariant, w.device.index).load_all()
 
 
 def linear(
@@ -36,7 +43,7 @@ def linear(
 ) -> Tensor:
     """x @ W.T + bias for x of shape [..., K]. Accumulators, scale and bias are fp32, rounded once. Forward only.
 
-    If the weight was packed with an input_scale, x is quantised to NVFP4 first.
+    If the weight was packed with an input_format or an input_scale, x may be quantised first.
 
     A row's bits are the same in every call of up to 32 rows, and with `batch_invariant` in every call.
     """
@@ -77,7 +84,11 @@ def _run(
     if x.is_cuda:
         runner = _runner(n, x.shape[-1], format, x.dtype, batch_invariant, x.get_device())
         return runner.run(x, tiles, scales, bias, out)
-    y = (_shape_only if x.is_meta else linear_reference)(x, tiles, scales, bias, format, n)
+    if x.is_meta:
+        y = _shape_only(x, tiles, scales, bias, format, n)
+    else:
+        layer = _problem(n, x.shape[-1], format, x.dtype, batch_invariant)
+        y = linear_reference(x, tiles, scales, bias, layer.format, n, fp8=wants_fp8(layer, x.numel() // layer.k))
     return y if out is None else out.copy_(y)
 
 

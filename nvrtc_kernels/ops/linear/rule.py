@@ -7,15 +7,17 @@ from itertools import product, takewhile
 
 from ...jit.target import Target
 from ...quant.formats import ceil_div
+from ..gemm.fp8 import wants_fp8
 from ..gemm.problem import LinearProblem
-from ..gemm.tiling import cheapest, cluster_sizes
+from ..gemm.tiling import cheapest, cluster_sizes, no_room
 from ..hardware import ctas_on_busiest_sm
-from .tilings import LinearTiling, Skinny, Tiled, Wgmma
+from .tilings import LinearTiling, Skinny, Tiled
+from .wgmma import Wgmma
 
 SKINNY_TOKENS = (8, 16, 32)
 # A layer's wide kernels are the best ones for these numbers of rows, each only if it beats the kernels before it
 # by the factor given: the sizes in between get their own just to level a cliff. A call takes the cheapest kernel.
-_PROBES = dict.fromkeys((4096, 1024, 512, 256, 128, 64), 1.03) | dict.fromkeys((640, 384, 288, 192, 144, 96), 1.1)
+_PROBES = dict.fromkeys((4096, 1024, 512, 256, 128, 64), 1.03) | dict.fromkeys((640, 384, 288, 192, 160, 96, 48), 1.08)
 
 
 def candidates(problem: LinearProblem, target: Target, bucket: int) -> Iterator[LinearTiling]:
@@ -50,8 +52,15 @@ def skinny_kernels(problem: LinearProblem, target: Target) -> tuple[Skinny, ...]
 def wide_kernels(problem: LinearProblem, target: Target) -> list[LinearTiling]:
     kernels: list[LinearTiling] = []
     for rows, gain in _PROBES.items():
-        best = cheapest(candidates(problem, target, rows), problem, target, rows)
-        if all(gain * best.cost(problem, target, rows) < kernel.cost(problem, target, rows) for kernel in kernels):
+        if problem.input_format and not wants_fp8(problem, rows):
+            continue
+
+        def cost(kernel: LinearTiling, rows: int = rows) -> float:
+            return min(each.cost(problem, target, rows) for each in kernel.schedules())
+
+        if (best := min(candidates(problem, target, rows), key=cost, default=None)) is None:
+            raise no_room(target)
+        if all(gain * cost(best) < cost(kernel) for kernel in kernels):
             kernels.append(best)
     return kernels
 
@@ -71,7 +80,8 @@ def _skinny_candidates(problem: LinearProblem, target: Target, tokens: int) -> I
 
 
 def _tiled_candidates(problem: LinearProblem, target: Target) -> Iterator[LinearTiling]:
-    yield skinny_kernels(problem, target)[-1]  # without clusters, only this one splits K
+    if not problem.input_format:
+        yield skinny_kernels(problem, target)[-1]  # without clusters, only this one splits K
     depths = (3, 2) if target.has.cp_async else (2,)
     for tiles, tokens, most in ((2, 128, 2), (2, 64, 3), (1, 64, 4)):
         options = (Tiled(tiles, tokens, stages, ctas) for ctas in range(most, 0, -1) for stages in depths)
@@ -81,19 +91,27 @@ def _tiled_candidates(problem: LinearProblem, target: Target) -> Iterator[Linear
 def _wgmma_candidates(problem: LinearProblem, target: Target, rows: int) -> Iterator[Wgmma]:
     for by_occupancy in _wgmma_options(problem, target):
         tiling = by_occupancy[0]
-        wanted = ctas_on_busiest_sm(tiling.work_tiles(problem, rows), tiling.split_k, target)
-        if tiling.warpgroups == 1 and tiling.tokens <= 128:
-            wanted = max(wanted, 2)  # room for the next launch to start in
-        yield by_occupancy[:wanted][-1]
+        if tiling.tokens < 2 * max(rows, 64) and (tiling.tokens > 48 or rows <= 48):
+            wanted = ctas_on_busiest_sm(tiling.work_tiles(problem, rows), tiling.split_k, target)
+            if tiling.warpgroups == 1 and tiling.tokens <= 128:
+                wanted = max(wanted, 2)  # room for the next launch to start in
+            yield by_occupancy[:wanted][-1]
 
 
 @lru_cache(maxsize=16)
 def _wgmma_options(problem: LinearProblem, target: Target) -> list[list[Wgmma]]:
     """Each tile that fits, with one CTA per SM, two, and so on."""
-    options = []
-    for warpgroups, tokens, split_k in product((1, 2, 3), (64, 96, 128, 144, 160, 176, 256), (1, 2, 3, 4, 6, 8)):
-        families = [[Wgmma(warpgroups, tokens, split_k, ctas_per_sm) for ctas_per_sm in range(1, 5)]]
-        if split_k == 1 and tokens >= 128:
-            families.append([Wgmma(warpgroups, tokens, persistent=True)])
-        options += [list(takewhile(lambda tiling: tiling.fits(problem, target), family)) for family in families]
+    families: list[list[Wgmma]] = []
+    for warpgroups, tokens in product((1, 2, 3, 4), (48, 64, 96, 128, 160, 192, 256)):
+        # A deep stage spares instructions. Only many 16-bit tokens leave no room for it.
+        depth = 1 if tokens > 128 and not problem.input_format and not problem.promotion_k else 2
+        tile = Wgmma(warpgroups, tokens, depth=depth)
+        if warpgroups <= 2 and tokens <= 128:
+            families += [[replace(tile, split_k=each, ctas_per_sm=i) for i in (1, 2)] for each in (1, 2, 3, 4, 6, 8)]
+        # Sharing x saves power, which is what limits large calls.
+        tile = replace(tile, persistent=True, multicast=warpgroups == 2 and tokens > 128 and target.sms > 1)
+        families.append([tile])
+        if problem.transposes and tokens % (64 * warpgroups) == 0:
+            families += [[replace(tile, transposed_rows=each)] for each in (64, 128) if warpgroups <= 2]
+    options = (list(takewhile(lambda tiling: tiling.fits(problem, target), family)) for family in families)
     return [by_occupancy for by_occupancy in options if by_occupancy]

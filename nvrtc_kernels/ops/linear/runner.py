@@ -1,5 +1,7 @@
 """Launches one layer's kernels on CUDA tensors whose shapes, dtypes and devices are already checked."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,13 +9,28 @@ from ...jit.launch import Kernel
 from ...jit.streams import current_stream
 from ...jit.tensor_map import NO_MAP, matrix_map
 from ..arguments import row_stride_of
+from ..gemm.fp8 import admits_fp8, wants_fp8
 from ..gemm.plan import bucket_of
 from ..gemm.problem import LinearProblem
+from ..gemm.quantizer import Quantizer
 from ..gemm.runner import GemmRunner, bias_addresses
-from .plan import all_tilings, choose_tiling
+from ..gemm.stream_k import TICKET
+from .plan import choose_tiling, programs
 from .tilings import LinearTiling
 
-_Launch = tuple[Kernel, int, int, int]  # the kernel, its grid, and the rows of a TMA tile of x and of y, or 0
+
+class _Launch(NamedTuple):
+    """What follows from a call's number of rows."""
+
+    kernel: Kernel
+    grid: int
+    x_rows: tuple[int, ...]  # of each tensor map's tile
+    y_rows: int  # likewise, or 0
+    quantizer: tuple[Kernel, int] | None  # with its grid
+    shares: tuple[int, ...]  # stream-K's
+    # The workspace holds the quantised activations, and from this offset on stream-K's parts.
+    parts_at: int
+    workspace_bytes: int
 
 
 class Runner(GemmRunner[LinearProblem, _Launch]):
@@ -21,21 +38,29 @@ class Runner(GemmRunner[LinearProblem, _Launch]):
 
     def resolve(self, rows: int, tiling: LinearTiling | None = None) -> _Launch:
         """`tiling` overrides the plan, for tuning."""
-        tiling = tiling or choose_tiling(self.problem, self.target, bucket_of(rows))
-        maps, grid = tiling.tensor_maps(self.target), tiling.grid(self.problem, self.target, rows)
-        x_rows, y_rows = min(rows, tiling.tokens) * (maps > 0), tiling.tokens * (maps > 1)
-        return self._remember(rows, (self._load(tiling, tiling.program), grid, x_rows, y_rows))
+        problem, target, bucket = self.problem, self.target, bucket_of(rows)
+        if not (tiling or (wants_fp8(problem, rows) and admits_fp8(target, self.device))):
+            problem = problem.plain
+        tiling = tiling or choose_tiling(problem, target, bucket)
+        quantizer, parts_at = None, 0
+        if problem.input_format:
+            plan = Quantizer.of(problem)
+            quantizer, parts_at = (self._load_program(plan.program(target)), plan.grid(rows)), plan.bytes(rows)
+        *shares, parts_bytes = tiling.stream_k(problem, target, rows) or (0,)
+        maps = tiling.x_tile_rows(problem, target, rows), tiling.y_tile_rows(problem, target)
+        gemm = self._load_program(tiling.program(problem, target)), tiling.grid(problem, target, rows)
+        return self._remember(rows, _Launch(*gemm, *maps, quantizer, tuple(shares), parts_at, parts_at + parts_bytes))
 
     def load_all(self) -> None:
-        for tiling in all_tilings(self.problem, self.target):
-            self._load(tiling, tiling.program)
+        for program in programs(self.problem, self.target):
+            self._load_program(program)
 
     def run(self, x: Tensor, tiles: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
         n, k = self.problem.n, self.problem.k
         m = x.numel() // k
         if m == 0:
             return x.new_empty((*x.shape[:-1], n)) if out is None else out
-        kernel, grid, x_rows, y_rows = self._by_size.get(m) or self.resolve(m)
+        kernel, grid, x_rows, y_rows, quantizer, shares, parts_at, scratch = self._by_size.get(m) or self.resolve(m)
 
         x_stride = k if x.is_contiguous() else row_stride_of(x)
         x_address = x.data_ptr()
@@ -60,11 +85,23 @@ class Runner(GemmRunner[LinearProblem, _Launch]):
         if y is None:
             y = x.new_empty(m, n) if x.dim() == 2 else x.new_empty(*x.shape[:-1], n)
 
-        y_address = y.data_ptr()
-        pointers = tiles.data_ptr(), scales.data_ptr(), float_bias, narrow_bias, x_address, y_address
-        maps: tuple[bytes, ...] = (matrix_map(self.device, x_address, m, k, x_stride, x_rows),) if x_rows else ()
+        y_address, stream = y.data_ptr(), current_stream(self.device)
+        workspace = 0
+        if scratch:
+            # torch's allocator orders its reuse on the stream, and keeps it alive for a captured graph.
+            held = tiles.new_empty(scratch)
+            workspace = held.data_ptr()
+        if quantizer:
+            input_scale = scales.data_ptr() + scales.nbytes - 4
+            quantizer[0].launch(quantizer[1], stream, (x_address, workspace, input_scale, x_stride, m))
+            x_address, x_stride, k = workspace, k // 2, k // 2
+        leading: tuple[object, ...] = ()
+        for rows in x_rows:
+            leading += (matrix_map(self.device, x_address, m, k, x_stride, rows),)
         if y_rows:
             aligned = (y_address | 2 * y_stride | 2 * n) % 16 == 0  # the kernel makes the same test
-            maps += (matrix_map(self.device, y_address, m, n, y_stride, y_rows) if aligned else NO_MAP,)
-        kernel.launch(grid, current_stream(self.device), maps + pointers + (x_stride, y_stride, m))
+            y_map = matrix_map(self.device, y_address, m, n, y_stride, y_rows) if aligned else NO_MAP
+            leading += (y_map, workspace + parts_at, TICKET, *shares)
+        pointers = tiles.data_ptr(), scales.data_ptr(), float_bias, narrow_bias, x_address, y_address
+        kernel.launch(grid, stream, leading + pointers + (x_stride, y_stride, m))
         return y if out is None or out is y else out.copy_(y)

@@ -1,4 +1,4 @@
-"""The three linear kernels' parameters, and the registers, shared memory and time that follow from them.
+"""The skinny and the tiled kernels' parameters, and the registers, shared memory and time that follow from them.
 
 The estimates of time were fitted to timings on Hopper.
 """
@@ -10,7 +10,8 @@ from ...jit.structs import TENSOR_MAP, Field, Struct
 from ...jit.target import Target
 from ...quant.formats import ceil_div
 from ..gemm.problem import LinearProblem
-from ..gemm.tiling import FRAGMENT_BYTES, Tiling, inbox_bytes, uncrowded
+from ..gemm.stream_k import STREAM_K, StreamK
+from ..gemm.tiling import FRAGMENT_BYTES, Tiling, inbox_bytes, tiled_stage_bytes, uncrowded
 from ..hardware import ctas_on_busiest_sm, register_budget, shared_budget
 
 OPERANDS = Struct(
@@ -31,21 +32,34 @@ _EPILOGUE_BYTES = 160  # per tile
 class LinearTiling(Tiling[LinearProblem]):
     ctas_per_sm: int
 
-    def tensor_maps(self, target: Target) -> int:
-        """How many the kernel takes: none, that of x, or those of x and y."""
+    def schedules(self) -> tuple["LinearTiling", ...]:
+        """The ways to launch its program."""
+        return (self,)
+
+    def x_tile_rows(self, problem: LinearProblem, target: Target, size: int) -> tuple[int, ...]:
+        """For each tensor map of x that the kernel takes, the rows of its tile."""
+        return ()
+
+    def stream_k(self, problem: LinearProblem, target: Target, size: int) -> StreamK | None:
+        """A persistent kernel takes one, after a tensor map of y."""
+        return None
+
+    def y_tile_rows(self, problem: LinearProblem, target: Target) -> int:
+        """Of that map's tile."""
         return 0
 
     def _program(
         self, problem: LinearProblem, target: Target, params: dict[str, object], threads: int, shared: int, pdl: bool
     ) -> Program:
-        kernel = type(self).__name__.lower()
+        kernel, maps = type(self).__name__.lower(), (TENSOR_MAP,) * len(self.x_tile_rows(problem, target, 1))
+        persistence = (TENSOR_MAP, STREAM_K) if self.y_tile_rows(problem, target) else ()
         return Program(
             name=f"linear_{kernel}",
-            label=f"{problem.format}-{problem.dtype}-{problem.n}x{problem.k}-m{self.tokens}",
+            label=f"{problem.label}-m{self.tokens}",
             template=f"linear/{kernel}.cu.j2",
             params=problem.template_params() | params,
             target=target,
-            arguments=(TENSOR_MAP,) * self.tensor_maps(target) + (OPERANDS,),
+            arguments=(*maps, *persistence, OPERANDS),
             threads=threads,
             shared_bytes=uncrowded(shared, target, self.ctas_per_sm) if pdl else shared,
             pdl=pdl,
@@ -73,17 +87,20 @@ class Skinny(LinearTiling):
             return fewest
         return max(fewest, min(per_sm * target.sms // self.cluster, problem.tiles // (self.tiles - 1)))
 
-    def tensor_maps(self, target: Target) -> int:
+    def _has_tma_x(self, target: Target) -> bool:
         """TMA brings x through the ring. For up to 8 tokens, plain loads are faster."""
         return target.has.tma and self.tokens > 8
 
+    def x_tile_rows(self, problem: LinearProblem, target: Target, size: int) -> tuple[int, ...]:
+        return (min(size, self.tokens),) if self._has_tma_x(target) else ()
+
     def _looks_ahead(self, target: Target) -> bool:
         """Whether registers hold two steps of x."""
-        return not self.tensor_maps(target) and self.tokens * self.warps < 512
+        return not self._has_tma_x(target) and self.tokens * self.warps < 512
 
     def _shared_bytes(self, problem: LinearProblem, target: Target) -> int:
         fragments = self.tiles * self.tokens // 8
-        stage = self.tiles * problem.spec.stage_bytes + 128 * self.tokens * self.tensor_maps(target)
+        stage = self.tiles * problem.spec.stage_bytes + 128 * self.tokens * self._has_tma_x(target)
         partials = self.warps * fragments * FRAGMENT_BYTES + self.tiles * _EPILOGUE_BYTES
         barriers = 8 * self.warps * self.stages + 32
         return max(self.warps * self.stages * stage, partials) + inbox_bytes(fragments, self.cluster) + barriers
@@ -104,7 +121,7 @@ class Skinny(LinearTiling):
 
     def program(self, problem: LinearProblem, target: Target) -> Program:
         params = asdict(self) | {"row_blocks": self.row_blocks(problem, target)}
-        params |= {"tma_x": bool(self.tensor_maps(target)), "look_ahead": self._looks_ahead(target)}
+        params |= {"tma_x": self._has_tma_x(target), "look_ahead": self._looks_ahead(target)}
         shared = self._shared_bytes(problem, target)
         return self._program(problem, target, params, 32 * self.warps, shared, target.has.pdl)
 
@@ -139,12 +156,14 @@ class Tiled(LinearTiling):
     ctas_per_sm: int
 
     def _shared_bytes(self, problem: LinearProblem) -> int:
-        return self.stages * (4 * self.tiles * problem.spec.stage_bytes + 128 * self.tokens)
+        return self.stages * tiled_stage_bytes(problem, 4 * self.tiles, self.tokens)
 
     def fits(self, problem: LinearProblem, target: Target) -> bool:
         format = problem.spec
-        accumulators = self.tiles * self.tokens // (1 if format.wide_promotion_k else 2)
+        accumulators = self.tiles * self.tokens // (1 if problem.promotion_k or problem.input_format else 2)
         registers = 40 + accumulators + (12 + format.registers) * self.tiles + self.tokens // 4
+        if problem.input_format:
+            registers += 8 + (12 + 28 * (problem.promotion_k == 32)) * self.tiles
         if not target.has.cp_async:
             registers += 6 * (format.copies(4 * self.tiles, 128) + self.tokens // 16)
         if registers > register_budget(4 * self.ctas_per_sm):
@@ -162,84 +181,3 @@ class Tiled(LinearTiling):
         ctas = ctas_on_busiest_sm(self.grid(problem, target, size), 1, target)
         waves = ceil_div(ctas, self.ctas_per_sm)
         return problem.k_blocks * (ctas * (self.tiles * (1.9 * self.tokens + 30) + 60) + 110 * waves) + 1000 * waves
-
-
-@dataclass(frozen=True)
-class Wgmma(LinearTiling):
-    """templates/linear/wgmma.cu.j2"""
-
-    warpgroups: int  # consumers
-    tokens: int
-    split_k: int = 1
-    ctas_per_sm: int = 1
-    persistent: bool = False
-    most_stages: int = 8
-
-    @property
-    def tiles(self) -> int:
-        return 4 * self.warpgroups
-
-    def tensor_maps(self, target: Target) -> int:
-        return 1 + self.persistent
-
-    def _stage_bytes(self, problem: LinearProblem) -> int:
-        return 128 * self.tokens + self.tiles * problem.spec.stage_bytes
-
-    def _output_bytes(self) -> int:
-        return 32 * self.tiles * self.tokens if self.persistent else 0
-
-    def _stages(self, problem: LinearProblem, target: Target) -> int:
-        room = shared_budget(target, self.ctas_per_sm) - self._output_bytes() - 16 * self.most_stages
-        return min(self.most_stages, room // self._stage_bytes(problem))
-
-    def _shared_bytes(self, problem: LinearProblem, target: Target) -> int:
-        stages = self._stages(problem, target)
-        ring = stages * self._stage_bytes(problem) + self._output_bytes()
-        return max(ring, self.tiles * inbox_bytes(self.tokens // 8, self.split_k)) + 16 * stages
-
-    def _registers(self, problem: LinearProblem) -> int:
-        """Of a consumer thread."""
-        format = problem.spec
-        return format.registers + (60 + self.tokens if format.wide_promotion_k else 48 + self.tokens // 2)
-
-    def _moved_registers(self, problem: LinearProblem) -> int:
-        """What a consumer thread grows to if it needs the producer's registers, else 0."""
-        if self.ctas_per_sm > 1 or self._registers(problem) <= register_budget(self.tiles + 1):
-            return 0
-        return {2: 232, 3: 160}.get(self.warpgroups, 0)
-
-    def fits(self, problem: LinearProblem, target: Target) -> bool:
-        registers = self._moved_registers(problem) or register_budget(self.ctas_per_sm * (self.tiles + 1))
-        return (
-            self._registers(problem) <= registers
-            and self._stages(problem, target) >= 3
-            and self._shared_bytes(problem, target) <= shared_budget(target, self.ctas_per_sm)
-            and self.split_k <= problem.k_blocks
-        )
-
-    def program(self, problem: LinearProblem, target: Target) -> Program:
-        registers = self._moved_registers(problem)
-        threads = 128 * self.warpgroups + (128 if registers else 32)  # only a whole warpgroup can give up registers
-        params = asdict(self) | {"stages": self._stages(problem, target), "registers": registers}
-        return self._program(problem, target, params, threads, self._shared_bytes(problem, target), pdl=True)
-
-    def work_tiles(self, problem: LinearProblem, size: int) -> int:
-        return ceil_div(size, self.tokens) * ceil_div(problem.tiles, self.tiles) * self.split_k
-
-    def grid(self, problem: LinearProblem, target: Target, size: int) -> int:
-        work_tiles = self.work_tiles(problem, size)
-        return min(work_tiles, target.sms * self.ctas_per_sm) if self.persistent else work_tiles
-
-    def cost(self, problem: LinearProblem, target: Target, size: int) -> float:
-        """About nanoseconds."""
-        warpgroups, tokens, split_k = self.warpgroups, self.tokens, self.split_k
-        ctas = ctas_on_busiest_sm(self.work_tiles(problem, size), split_k, target)
-        together, waves = min(ctas, self.ctas_per_sm), ceil_div(ctas, self.ctas_per_sm)
-        # A warpgroup's time per k-block: its MMAs or, for few tokens, its decoding; stalls; its share of loading x.
-        per_k_block = max(tokens, 75) + 25 + 45 / (warpgroups * together) + 0.35 * tokens / warpgroups
-        if self.persistent:
-            per_wave = 1.5 * warpgroups * tokens
-        else:
-            per_wave = 1000 + warpgroups * tokens * (6.8 if split_k > 1 else 4) + 320 * max(split_k - 2, 0)
-        mainloops = ctas * warpgroups * ceil_div(problem.k_blocks, split_k) * per_k_block
-        return mainloops + waves * per_wave + 1000 * self.persistent

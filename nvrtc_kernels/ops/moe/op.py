@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...quant.inputs import split_op_format
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_packed
 from ..arguments import check_input, check_out, check_tensor
 from ..autograd import forward_only, mark_written
@@ -15,12 +16,18 @@ from .problem import MoeProblem, rows_per_output
 from .reference import moe_reference
 from .runner import Runner
 
-_problem = cache(MoeProblem)
+
+@cache
+def _problem(experts: int, hidden: int, width: int, up: str, down: str, *options: Any) -> MoeProblem:
+    """From the formats as the torch ops are told them."""
+    (up, input_format), (down, _) = split_op_format(up), split_op_format(down)
+    activation, dtype, batch_invariant = options
+    return MoeProblem(experts, hidden, width, up, down, activation, dtype, batch_invariant, input_format)
 
 
 @cache
 def _runner(device: int, *fields: Any) -> Runner:
-    return Runner(MoeProblem(*fields), device)
+    return Runner(_problem(*fields), device)
 
 
 def moe(
@@ -43,7 +50,7 @@ def moe(
     _check_stacks(w_up, w_down, activation)
     _check_tensors(x, w_up, topk_ids, topk_weights, out)
     stacks = (w_up._tiles, w_up._scales, w_down._tiles, w_down._scales)
-    options = (w_down._k, w_up._format, w_down._format, activation, bool(batch_invariant))
+    options = (w_down._k, w_up._op_format, w_down._op_format, activation, bool(batch_invariant))
     arguments = (*stacks, *options)
     if is_eager(x, topk_ids, topk_weights):
         y = _run(x, topk_ids, topk_weights, *arguments, out)
@@ -55,7 +62,7 @@ def moe(
 def preload_experts(w_up: PackedWeight, w_down: PackedWeight, activation: str, batch_invariant: bool) -> None:
     _check_stacks(w_up, w_down, activation)
     if w_up.device.type == "cuda":
-        options = (w_up._format, w_down._format, activation, DTYPE_NAMES[w_up._dtype], batch_invariant)
+        options = (w_up._op_format, w_down._op_format, activation, DTYPE_NAMES[w_up._dtype], batch_invariant)
         _runner(w_up.device.index, *w_down.shape, *options).load_all()
 
 
@@ -72,6 +79,11 @@ def _check_stacks(w_up: PackedWeight, w_down: PackedWeight, activation: str) -> 
         )
     if w_up._dtype != w_down._dtype:
         raise TypeError(f"w_up was packed for dtype {w_up._dtype}, but w_down for {w_down._dtype}")
+    if w_up._inputs.name != w_down._inputs.name:
+        raise ValueError(
+            f"w_up was packed with input_format={w_up.input_format!r}, but w_down with {w_down.input_format!r}; "
+            "both stacks need the same"
+        )
     if w_up._tiles.device != w_down._tiles.device:
         raise ValueError(f"w_up is on device {w_up.device}, but w_down is on {w_down.device}")
 

@@ -1,6 +1,6 @@
 """What a model fixes about one layer of experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...quant.formats import check_experts
 from ..gemm.problem import LinearProblem
@@ -26,10 +26,16 @@ class MoeProblem:
     activation: str = "swiglu"
     dtype: str = "bf16"
     batch_invariant: bool = False
+    input_format: str | None = None  # of both stacks
 
     def __post_init__(self) -> None:
         check_experts(self.experts)
         _ = self.down, self.up  # they check the other fields
+
+    @property
+    def plain(self) -> "MoeProblem":
+        """The same layer with 16-bit activations."""
+        return replace(self, input_format=None) if self.input_format else self
 
     @property
     def gated(self) -> bool:
@@ -39,8 +45,10 @@ class MoeProblem:
     def up(self) -> LinearProblem:
         """One expert's first layer."""
         n = self.width * rows_per_output(self.activation)
-        return LinearProblem(n, self.hidden, self.up_format, self.dtype, self.batch_invariant)
+        return LinearProblem(n, self.hidden, self.up_format, self.dtype, self.batch_invariant, self.input_format)
 
     @property
     def down(self) -> LinearProblem:
-        return LinearProblem(self.hidden, self.width, self.down_format, self.dtype, self.batch_invariant)
+        return LinearProblem(
+            self.hidden, self.width, self.down_format, self.dtype, self.batch_invariant, self.input_format
+        )

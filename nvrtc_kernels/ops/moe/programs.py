@@ -37,6 +37,8 @@ GEMM_OPERANDS = Struct(
     Field("int", "most_groups"),
     Field("u32", "x_stride", "in pieces of 16 bytes"),
     Field("u32", "reciprocal", "2^31 / top_k, rounded up"),
+    Field("int", "x_rows"),
+    Field("int", "y_rows"),
 )
 _SUM_OPERANDS = Struct(
     "Operands",

@@ -34,14 +34,17 @@ def _teams(gemm: Gemm, target: Target, tokens: int, most_tiles: int, warps: int)
 
 def wide_tokens(up: Gemm, down: Gemm, target: Target) -> list[int]:
     """The sizes of group, which both GEMMs share. Promotion holds two sets of accumulators."""
-    promotes = up.layer.spec.wide_promotion_k or down.layer.spec.wide_promotion_k
-    if target.has.wgmma:
-        return [64, 128] if promotes else [96, 192]
-    return [64] if promotes or not target.has.cp_async else [64, 128]
+    promotes = up.layer.promotion_k or down.layer.promotion_k
+    if not target.has.wgmma:
+        return [64] if promotes or up.layer.input_format or not target.has.cp_async else [64, 128]
+    if up.layer.transposes or down.layer.transposes:
+        return [128]
+    return [64, 128] if promotes else [96, 192]
 
 
 def wide_candidates(gemm: Gemm, target: Target, tokens: int) -> list[MoeTiling]:
-    options: list[MoeTiling] = [Wgmma(warpgroups, tokens) for warpgroups in (4, 3, 2)]
+    step = 64 if gemm.layer.transposes else 32 if gemm.layer.input_format else 16
+    options: list[MoeTiling] = [Wgmma(warpgroups, tokens, step=step) for warpgroups in (4, 3, 2)]
     if not target.has.wgmma:
         depths = (3, 2) if target.has.cp_async else (2,)
         options = [Tiled(tokens, ctas_per_sm, stages) for ctas_per_sm in (3, 2, 1) for stages in depths]

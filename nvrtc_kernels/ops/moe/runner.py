@@ -6,29 +6,43 @@ import torch
 from torch import Tensor
 
 from ...jit.launch import Kernel
-from ...jit.program import Program
 from ...jit.streams import current_stream
 from ...quant.formats import ceil_div
 from ..arguments import row_stride_of
+from ..gemm.fp8 import admits_fp8
+from ..gemm.quantizer import Quantizer
 from ..gemm.runner import GemmRunner
-from .plan import MAX_SPAN, Plan, all_plans, choose_plan, tokens_per_pass
+from .plan import MAX_SPAN, Plan, choose_plan, programs, tokens_per_pass, wants_fp8
 from .problem import MoeProblem
 from .programs import sum_grid
 from .reference import Stack
-from .tilings import gemms
+from .tilings import MoeTiling
 
 _ROUTES_PER_CTA = 1024
+_Launch = tuple[Kernel, int]  # with its grid
+
+
+class _Gemm(NamedTuple):
+    """One GEMM of a pass. Places are offsets in the workspace."""
+
+    launch: _Launch
+    quantizer: _Launch | None
+    quantized_at: int  # where the quantiser writes
+    outputs_at: int
 
 
 class _Pass(NamedTuple):
     """What follows from a call's size."""
 
     tokens: int
-    launches: list[tuple[Kernel, int]]  # with their grids, in order
+    sort: _Launch | None
+    up: _Gemm
+    down: _Gemm
+    sum: _Launch
     groups: int
     group_sizes: tuple[int, int]
-    # The workspace holds the activations, and at these offsets the experts' outputs, the groups and their routes.
-    offsets: tuple[int, int, int]
+    groups_at: int
+    routes_at: int
     workspace_bytes: int
 
 
@@ -39,28 +53,37 @@ class Runner(GemmRunner[MoeProblem, _Pass]):
         """`plan` overrides the choice, for tuning."""
         problem, target = self.problem, self.target
         size = tokens_per_pass(problem, tokens, top_k)
-        plan, routes = plan or choose_plan(problem, target, size, top_k), size * top_k
-        groups, output_bytes = plan.most_groups(problem.experts, routes), problem.hidden * (4 if plan.floats else 2)
-        up, down = gemms(problem)
-        grids = [min(ceil_div(routes, _ROUTES_PER_CTA), target.sms)] if plan.sorts else []
-        grids += [plan.up.grid(up, target, groups), plan.down.grid(down, target, groups)]
-        grids += [sum_grid(problem, size, plan.floats)]
-        kernels = map(self._kernel, plan.programs(problem, target))
-        outputs_at = ceil_div(2 * routes * problem.width, 128) * 128
-        groups_at = outputs_at + routes * output_bytes
-        routes_at = groups_at + 8 * groups * plan.sorts
-        total = routes_at + 4 * groups * plan.tokens * plan.sorts
-        launches = list(zip(kernels, grids, strict=True))
-        resolved = _Pass(size, launches, groups, (plan.tokens, plan.up.step), (outputs_at, groups_at, routes_at), total)
+        if plan is None:
+            fp8 = wants_fp8(problem, size, top_k) and admits_fp8(target, self.device)
+            plan = choose_plan(problem if fp8 else problem.plain, target, size, top_k)
+        routes, kernels, used = size * top_k, map(self._load_program, plan.programs(problem, target)), 0
+        groups = plan.most_groups(problem.experts, routes)
+
+        def reserve(size: int) -> int:
+            nonlocal used
+            start, used = used, used + size + 127 & -128
+            return start
+
+        def gemm(index: int, tiling: MoeTiling, rows: int, output_bytes: int) -> _Gemm:
+            quantizer, layer = plan.quantizers(problem)[index], plan.gemms(problem)[index]
+            before = quantizer and (next(kernels), quantizer.grid(rows))
+            places = reserve(quantizer.bytes(rows) if quantizer else 0), reserve(output_bytes)
+            return _Gemm((next(kernels), tiling.grid(layer, target, groups)), before, *places)
+
+        sort = (next(kernels), min(ceil_div(routes, _ROUTES_PER_CTA), target.sms)) if plan.sorts else None
+        is_fused = plan.up.quantizes(plan.gemms(problem)[0])
+        up = gemm(
+            0, plan.up, size, Quantizer.of(problem.down).bytes(routes) if is_fused else 2 * routes * problem.width
+        )
+        down = gemm(1, plan.down, routes, routes * problem.hidden * (4 if plan.floats else 2))
+        launches = sort, up, down, (next(kernels), sum_grid(problem, size, plan.floats))
+        places = reserve(8 * groups * plan.sorts), reserve(4 * groups * plan.tokens * plan.sorts)
+        resolved = _Pass(size, *launches, groups, (plan.tokens, plan.up.step), *places, used)
         return self._remember((tokens, top_k), resolved)
 
-    def _kernel(self, program: Program) -> Kernel:
-        return self._load((program.name, repr(program.params)), lambda *_: program)
-
     def load_all(self) -> None:
-        for plan in all_plans(self.problem, self.target):
-            for program in plan.programs(self.problem, self.target):
-                self._kernel(program)
+        for program in programs(self.problem, self.target):
+            self._load_program(program)
 
     def run(self, x: Tensor, up: Stack, down: Stack, ids: Tensor, weights: Tensor, out: Tensor | None) -> Tensor:
         hidden, top_k = self.problem.hidden, ids.shape[-1]
@@ -105,24 +128,28 @@ class Runner(GemmRunner[MoeProblem, _Pass]):
         top_k, stream = ids.shape[-1], current_stream(self.device)
         # torch's allocator orders the workspace's reuse on the stream, and keeps it alive for a captured graph.
         workspace = ids.new_empty(each.workspace_bytes, dtype=torch.uint8)
-        activations = workspace.data_ptr()
-        outputs, groups, routes = (activations + offset for offset in each.offsets)
+        base, count = workspace.data_ptr(), each.tokens * top_k
         choices = ids.data_ptr() + first_route * ids.itemsize, ids.itemsize == 8, self.problem.experts
-        *sort, first, second, last = each.launches
-        if sort:
-            kernel, grid = sort[0]
-            kernel.launch(grid, stream, (*choices, groups, routes, each.tokens * top_k, each.groups, *each.group_sizes))
-        else:
-            groups = routes = 0
+        groups = routes = 0
+        if each.sort:
+            groups, routes = base + each.groups_at, base + each.routes_at
+            each.sort[0].launch(each.sort[1], stream, (*choices, groups, routes, count, each.groups, *each.group_sizes))
         common = groups, routes, each.groups, x[1] // 8, ceil_div(2**31, top_k)
-        for (kernel, grid), (tiles, scales), *buffers in (
-            (first, up, x[0], activations),
-            (second, down, activations, outputs),
+        (inputs, stride), rows = x, each.tokens
+        for ((kernel, grid), quantizer, quantized_at, outputs_at), (tiles, scales) in (
+            (each.up, up),
+            (each.down, down),
         ):
-            kernel.launch(grid, stream, (*choices, tiles.data_ptr(), scales.data_ptr(), *buffers, *common))
+            if quantizer:
+                input_scale = scales.data_ptr() + scales.nbytes - 4
+                quantizer[0].launch(quantizer[1], stream, (inputs, base + quantized_at, input_scale, stride, rows))
+                inputs = base + quantized_at
+            buffers = tiles.data_ptr(), scales.data_ptr(), inputs, base + outputs_at
+            kernel.launch(grid, stream, (*choices, *buffers, *common, rows, count))
+            inputs, stride, rows = base + outputs_at, self.problem.width, count
         address = weights.data_ptr() + first_route * weights.itemsize
         factors = (address, 0) if weights.itemsize == 4 else (0, address)
-        last[0].launch(last[1], stream, (*choices, *factors, outputs, *y, top_k))
+        each.sum[0].launch(each.sum[1], stream, (*choices, *factors, inputs, *y, top_k))
 
 
 def _usable_stride(tensor: Tensor) -> int:

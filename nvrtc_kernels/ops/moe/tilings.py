@@ -7,7 +7,7 @@ from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import TILE_K, TILE_N, ceil_div
 from ..gemm.problem import LinearProblem
-from ..gemm.tiling import FRAGMENT_BYTES, Tiling, uncrowded
+from ..gemm.tiling import FRAGMENT_BYTES, Tiling, tiled_stage_bytes, uncrowded
 from ..hardware import register_budget, shared_budget
 from .problem import MoeProblem, rows_per_output
 from .programs import GEMM_OPERANDS, moe_program
@@ -21,6 +21,7 @@ class Gemm:
 
     layer: LinearProblem
     role: str  # "down", or the activation that follows
+    feeds_stage_scales: bool = False  # whether the next GEMM wants its outputs in FP8, with a scale for each stage
 
     @property
     def branches(self) -> int:
@@ -33,7 +34,7 @@ class Gemm:
 
 
 def gemms(problem: MoeProblem) -> tuple[Gemm, Gemm]:
-    return Gemm(problem.up, problem.activation), Gemm(problem.down, "down")
+    return Gemm(problem.up, problem.activation, problem.down.has_stage_scales), Gemm(problem.down, "down")
 
 
 class MoeTiling(Tiling[Gemm]):
@@ -42,9 +43,13 @@ class MoeTiling(Tiling[Gemm]):
         """An expert with several groups gets them in multiples of this many routes."""
         return self.tokens
 
+    def quantizes(self, gemm: Gemm) -> bool:
+        """Whether its epilogue does the next GEMM's quantiser's work."""
+        return False
+
     def _program(self, gemm: Gemm, target: Target, params: dict[str, object], threads: int, shared: int) -> Program:
         layer = gemm.layer
-        label = f"{layer.format}-{layer.dtype}-{layer.n}x{layer.k}-{gemm.role}-m{self.tokens}"
+        label = f"{layer.label}-{gemm.role}-m{self.tokens}"
         params = layer.template_params() | {"role": gemm.role, "floats": False} | params
         kernel = type(self).__name__.lower()
         return moe_program(kernel, label, target, params, GEMM_OPERANDS, threads, uncrowded(shared, target, 1))
@@ -111,11 +116,13 @@ class Tiled(MoeTiling):
     step: ClassVar[int] = 32
 
     def _shared_bytes(self, gemm: Gemm) -> int:
-        return self.stages * (8 * gemm.layer.spec.stage_bytes + 128 * self.tokens)
+        return self.stages * tiled_stage_bytes(gemm.layer, 8, self.tokens)
 
     def fits(self, problem: Gemm, target: Target) -> bool:
         format = problem.layer.spec
-        registers = 80 + format.registers + self.tokens * 9 // 8 + (40 if format.wide_promotion_k else 0)
+        registers = 80 + format.registers + self.tokens * 9 // 8 + (40 if problem.layer.promotion_k else 0)
+        if problem.layer.input_format:
+            registers += 24 if problem.layer.promotion_k else 64
         if not target.has.cp_async:
             registers += 6 * (format.copies(8, 128) + self.tokens // 16)
         if registers > register_budget(4 * self.ctas_per_sm):
@@ -136,27 +143,51 @@ class Wgmma(MoeTiling):
     warpgroups: int  # consumers
     tokens: int
     most_stages: int = 8
-    step: ClassVar[int] = 16  # between the widths of its MMAs
+    step: int = 16  # between the widths of its MMAs
+
+    @staticmethod
+    def _is_transposed(gemm: Gemm) -> bool:
+        """Whether routes are wgmma's A operand. A warpgroup then takes 64 of them, and 256 rows."""
+        return gemm.layer.transposes
+
+    def quantizes(self, gemm: Gemm) -> bool:
+        return self._is_transposed(gemm) and gemm.feeds_stage_scales
+
+    def _tiles(self, gemm: Gemm) -> int:
+        return 16 if self._is_transposed(gemm) else 4 * self.warpgroups
+
+    @staticmethod
+    def _depth(gemm: Gemm) -> int:
+        """The k-blocks of a stage."""
+        return 2 if gemm.layer.input_format or gemm.layer.spec.has_block_scales else 1
 
     def _stage_bytes(self, gemm: Gemm) -> int:
-        """With padding and mbarriers."""
-        return 128 * self.tokens + 4 * self.warpgroups * gemm.layer.spec.stage_bytes + 400
+        """With scales, padding and mbarriers."""
+        layer, depth = gemm.layer, self._depth(gemm)
+        x = 132 * self.tokens if layer.input_format else 128 * self.tokens * depth
+        return x + depth * (self._tiles(gemm) * layer.spec.stage_bytes + 400)
+
+    def _fixed_bytes(self) -> int:
+        return _OUTPUT_BYTES * self.warpgroups + 4 * self.tokens
 
     def _stages(self, gemm: Gemm, target: Target) -> int:
-        room = target.shared_bytes - _OUTPUT_BYTES * self.warpgroups
-        return min(self.most_stages, room // self._stage_bytes(gemm))
+        return min(self.most_stages, (target.shared_bytes - self._fixed_bytes()) // self._stage_bytes(gemm))
 
     def _registers(self, gemm: Gemm) -> int:
         """Of a consumer thread."""
-        if gemm.layer.spec.wide_promotion_k:
-            return 64 + self.tokens
+        if self._is_transposed(gemm):
+            return 232
+        if gemm.layer.promotion_k:
+            return 72 + self.tokens + 16 * gemm.layer.has_stage_scales
+        if gemm.layer.input_format:
+            return 72 + self.tokens * 3 // 4
         return 48 + self.tokens // 2 + 4 * gemm.branches
 
     def _moved_registers(self, gemm: Gemm) -> int:
         """What a consumer thread grows to if it needs the producer's registers, else 0."""
         if self._registers(gemm) + 8 <= register_budget(4 * self.warpgroups + 4):
             return 0
-        return {2: 224, 3: 152, 4: 104}.get(self.warpgroups, 0)
+        return {2: 232 if self._is_transposed(gemm) else 224, 3: 152, 4: 104}.get(self.warpgroups, 0)
 
     def fits(self, problem: Gemm, target: Target) -> bool:
         registers = self._moved_registers(problem) or register_budget(4 * self.warpgroups + 4)
@@ -164,10 +195,11 @@ class Wgmma(MoeTiling):
 
     def program(self, problem: Gemm, target: Target) -> Program:
         stages, widths = self._stages(problem, target), [*range(self.step, self.tokens + 1, self.step)]
-        params = asdict(self) | {"stages": stages, "widths": widths, "step": self.step}
-        params["registers"] = self._moved_registers(problem)
-        shared = stages * self._stage_bytes(problem) + _OUTPUT_BYTES * self.warpgroups
+        params = asdict(self) | {"stages": stages, "widths": widths, "registers": self._moved_registers(problem)}
+        params |= {"tiles": self._tiles(problem), "depth": self._depth(problem)}
+        params |= {"transposed": self._is_transposed(problem), "quantizes": self.quantizes(problem)}
+        shared = stages * self._stage_bytes(problem) + self._fixed_bytes()
         return self._program(problem, target, params, 128 * self.warpgroups + 128, shared)
 
     def grid(self, problem: Gemm, target: Target, size: int) -> int:
-        return min(size * ceil_div(problem.layer.tiles, 4 * self.warpgroups), target.sms)
+        return min(size * ceil_div(problem.layer.tiles, self._tiles(problem)), target.sms)

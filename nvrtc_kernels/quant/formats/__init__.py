@@ -11,6 +11,7 @@ from itertools import product
 TILE_N = 16
 TILE_K = 64
 FP8_BLOCK = 128
+FP8_BLOCKS = (FP8_BLOCK, 64, 32)  # the sides that a block of FP8 weights may have
 ATOM_ROWS = 128  # of swizzled scales
 DTYPES = ("bf16", "fp16")
 MAX_DIM = 2**24  # the largest N and K
@@ -33,6 +34,8 @@ class Format:
     fields: tuple[int, ...] = ()  # the bytes of each value that a block of one row has beside its codes
     promotion_k: int = 0  # in the skinny kernels
     wide_promotion_k: int = 0  # in the others
+    takes_fp8: bool = False  # whether it has a decoder for FP8 activations
+    fp8_promotion_k: int = 0  # in the kernels for those
     registers: int = 0  # that its decoder needs, beyond those of the simplest one
     tile_registers: int = 0  # and further ones for each of a warp's tiles, in the portable skinny kernels
     fp16_registers: int = 0  # and further ones for fp16 activations, in the experts' skinny kernel
@@ -110,6 +113,8 @@ def _integers(bits: int) -> Iterator[Format]:
                 (1, group),
                 (4 if wide else 2,) * bool(group) + (1,) * zero_point,
                 promotion_k=min(group, TILE_K),
+                takes_fp8=bits == 4,
+                fp8_promotion_k=group * (group > 32),
                 registers=4 * (bool(group) + zero_point + (group == 32)),
                 tile_registers=2 * bool(group) + zero_point,
                 has_zero_point=zero_point,
@@ -119,13 +124,33 @@ def _integers(bits: int) -> Iterator[Format]:
             )
 
 
+def block_format_name(rows: int, columns: int) -> str:
+    return "fp8_block" if rows == columns == FP8_BLOCK else f"fp8_block_{rows}x{columns}"
+
+
+def _fp8_blocks() -> Iterator[Format]:
+    """The coarsest come first."""
+    for columns, rows in product(FP8_BLOCKS, FP8_BLOCKS):
+        yield Format(
+            block_format_name(rows, columns),
+            8,
+            "fp8",
+            (rows, columns),
+            promotion_k=min(columns, TILE_K),
+            wide_promotion_k=columns,
+            takes_fp8=True,
+            fp8_promotion_k=columns,
+            family="fp8_block",
+        )
+
+
 FORMATS = {
     format.name: format
     for format in (
-        Format("nvfp4", 4, "nvfp4", (1, 16), (1,)),
-        Format("fp8", 8, "fp8", (1, WHOLE_ROW)),
-        Format("fp8_block", 8, "fp8", (FP8_BLOCK, FP8_BLOCK), promotion_k=64, wide_promotion_k=64),
-        Format("mxfp4", 4, "mx", (1, 32), (1,), fp16_registers=4),
+        Format("nvfp4", 4, "nvfp4", (1, 16), (1,), takes_fp8=True),
+        Format("fp8", 8, "fp8", (1, WHOLE_ROW), takes_fp8=True),
+        *_fp8_blocks(),
+        Format("mxfp4", 4, "mx", (1, 32), (1,), takes_fp8=True, fp16_registers=4),
         Format("mxfp8", 8, "mx", (1, 32), (1,), fp16_registers=4),
         *_integers(4),
         *_integers(8),

@@ -68,7 +68,7 @@ class Checkpoint:
 
     def rows(self, part: Part, device: torch.device) -> Rows:
         if self.format.has_block_scales:
-            scales = rows_of_blocks(self.weight_scale, self.shape, part)
+            scales = rows_of_blocks(self.weight_scale, self.shape, self.format.block, part)
         elif self.format.has_row_scales:
             scales = per_row(self.weight_scale, self.shape)[part][..., None]
         else:
@@ -124,7 +124,7 @@ class Codec(ABC):
 
     @abstractmethod
     def code_bits(self, dtype: torch.dtype) -> CodeBits:
-        """Where the decoder for these activations wants the codes' bits."""
+        """Where the decoder for these activations wants the bits of four-bit codes."""
 
     def recode(self, rows: Rows) -> Recoded:
         return Recoded(rows.codes)
@@ -136,6 +136,10 @@ class Codec(ABC):
     def decode(self, recoded: Recoded) -> Tensor:
         """In float64: the weights that a kernel's decoder gives, before the scales that lie outside the fields."""
         return self.code_values(Rows(recoded.codes, recoded.codes)).double()
+
+    def decode_for_fp8(self, recoded: Recoded) -> Tensor:
+        """The same for the decoder of FP8 activations, which may round."""
+        return self.decode(recoded)
 
 
 @cache

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import FORMATS, Format
 from .checks import as_floats, first_place, spelled
 from .codec import Checkpoint, CodeBits, Codec, Recoded, Rows, e8m0_values, float_slices, joined, nibbles, scale_for
+from .minifloat import nearest_e4m3
 from .parts import Shape, per_weight
 
 _SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -101,7 +102,7 @@ class FormatCodec(Codec):
         return codes[:, 0::2] | codes[:, 1::2] << 4 if format.bits == 4 else codes, scales, zero_points.byte()
 
     def code_bits(self, dtype: torch.dtype) -> CodeBits:
-        return tuple(tuple(range(first, first + self.format.bits)) for first in range(0, 16, self.format.bits))
+        return tuple(tuple(range(first, first + 4)) for first in range(0, 16, 4))
 
     def recode(self, rows: Rows) -> Recoded:
         zero_points = () if rows.zero_points is None else (rows.zero_points,)
@@ -128,6 +129,14 @@ class FormatCodec(Codec):
         rows = self._rows(recoded)
         values = self.code_values(rows).double()
         return values * per_weight(rows.scales, self.format.group, values.shape[-1])
+
+    def decode_for_fp8(self, recoded: Recoded) -> Tensor:
+        if self.format.fp8_promotion_k or not self.format.group:
+            return self.decode(recoded)
+        rows = self._rows(recoded)
+        values = self.code_values(rows).half()
+        scaled = values * per_weight(rows.scales.half() * 2**-20, self.format.group, values.shape[-1])
+        return nearest_e4m3(scaled.float() * (2**20 - 1), 2**12)  # ties go towards zero
 
 
 def _has_fp32_scales(format: Format) -> bool:

@@ -15,10 +15,8 @@ E4M3_NAN = 0x7F
 
 # templates/gemm/formats/minifloat.cu.j2 has the diagrams.
 _CODE_BITS = {
-    (4, torch.bfloat16): ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3)),
-    (4, torch.float16): ((9, 10, 11, 15), (17, 18, 19, 23), (4, 5, 6, 0), (12, 13, 14, 8)),
-    (8, torch.bfloat16): ((4, 5, 6, 7, 8, 9, 10, 15), (0, 1, 2, 3, 12, 13, 14, 11)),
-    (8, torch.float16): ((7, 8, 9, 10, 11, 12, 13, 15), (0, 1, 2, 3, 4, 5, 6, 14)),
+    torch.bfloat16: ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3)),
+    torch.float16: ((9, 10, 11, 15), (17, 18, 19, 23), (4, 5, 6, 0), (12, 13, 14, 8)),
 }
 
 
@@ -31,7 +29,7 @@ class MinifloatCodec(Codec):
         return e2m1_values(rows.codes) if self.format.bits == 4 else rows.codes.view(torch.float8_e4m3fn).float()
 
     def code_bits(self, dtype: torch.dtype) -> CodeBits:
-        return _CODE_BITS[self.format.bits, dtype]
+        return _CODE_BITS[dtype]
 
     def check_codes(self, codes: Tensor) -> None:
         if self.format.bits == 8:
@@ -63,6 +61,11 @@ def e2m1_values(codes: Tensor) -> Tensor:
 
 def round_e4m3(values: Tensor) -> Tensor:
     return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+def nearest_e4m3(values: Tensor, unit: float) -> Tensor:
+    """In float64: the nearest E4M3 multiple of `unit`, which is a power of two."""
+    return round_e4m3(values.float() / unit).double() * unit
 
 
 def round_e2m1(values: Tensor, *, mx: bool) -> Tensor:

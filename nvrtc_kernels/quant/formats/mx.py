@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .codec import Checkpoint, Recoded, Rows, e8m0_values, float_slices, joined
-from .minifloat import E2M1_MAX, E4M3_MAX, MinifloatCodec, round_e2m1, round_e4m3
+from .minifloat import E2M1_MAX, E4M3_MAX, MinifloatCodec, nearest_e4m3, round_e2m1, round_e4m3
 from .parts import Shape
 
 # The stored exponent of a row's largest scale: bf16's largest.
@@ -46,3 +46,6 @@ class FormatCodec(MinifloatCodec):
 
     def decode(self, recoded: Recoded) -> Tensor:
         return super().decode(recoded) * torch.exp2(recoded.fields[0].double() - _TOP).repeat_interleave(32, -1)
+
+    def decode_for_fp8(self, recoded: Recoded) -> Tensor:
+        return nearest_e4m3(self.decode(recoded), 2**-6)

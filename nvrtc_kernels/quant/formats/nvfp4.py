@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .codec import Checkpoint, Recoded, Rows, float_slices, joined, scale_for
-from .minifloat import E2M1_MAX, E4M3_MAX, E4M3_NAN, MinifloatCodec, e2m1_values, round_e2m1, round_e4m3
+from .minifloat import E2M1_MAX, E4M3_MAX, E4M3_NAN, MinifloatCodec, e2m1_values, nearest_e4m3, round_e2m1, round_e4m3
 from .parts import Shape
 
 
@@ -41,6 +41,9 @@ class FormatCodec(MinifloatCodec):
 
     def decode(self, recoded: Recoded) -> Tensor:
         return e2m1_values(recoded.codes).double() * _e5m3_values(*recoded.fields).repeat_interleave(16, -1)
+
+    def decode_for_fp8(self, recoded: Recoded) -> Tensor:
+        return nearest_e4m3(self.decode(recoded), 8)
 
 
 def move_signs(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:

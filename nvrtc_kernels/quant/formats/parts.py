@@ -42,14 +42,14 @@ def per_row(scale: torch.Tensor, shape: Shape) -> torch.Tensor:
     return scale.expand(-1, -1, shape[1] // scale.shape[1]).flatten(1)
 
 
-def block_grid(n: int, k: int) -> tuple[int, int]:
-    return ceil_div(n, FP8_BLOCK), ceil_div(k, FP8_BLOCK)
+def block_grid(n: int, k: int, block: tuple[int, int] = (FP8_BLOCK, FP8_BLOCK)) -> tuple[int, int]:
+    return ceil_div(n, block[0]), ceil_div(k, block[1])
 
 
-def rows_of_blocks(scales: torch.Tensor, shape: Shape, part: Part) -> torch.Tensor:
+def rows_of_blocks(scales: torch.Tensor, shape: Shape, block: tuple[int, int], part: Part) -> torch.Tensor:
     """The block scales of each of a part's rows."""
-    blocks = torch.arange(part[-1].start, part[-1].stop, device=scales.device) // FP8_BLOCK
-    return scales.reshape(*shape[:-2], *block_grid(*shape[-2:]))[part[:-1]][..., blocks, :]
+    blocks = torch.arange(part[-1].start, part[-1].stop, device=scales.device) // block[0]
+    return scales.reshape(*shape[:-2], *block_grid(shape[-2], shape[-1], block))[part[:-1]][..., blocks, :]
 
 
 def per_weight(values: torch.Tensor, width: int, k: int) -> torch.Tensor:

@@ -5,7 +5,8 @@ import torch
 
 from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.linear.runner import Runner
-from nvrtc_kernels.ops.linear.tilings import Skinny, Tiled, Wgmma
+from nvrtc_kernels.ops.linear.tilings import Skinny, Tiled
+from nvrtc_kernels.ops.linear.wgmma import Wgmma
 from tests.support.host_harness import KernelFault, host_gpu
 from tests.support.oracle import DTYPES, poisoned, random_weight
 
@@ -14,20 +15,20 @@ CASES = [
     ("sm_75", "nvfp4", "fp16", 41, 592, (1, 7), Skinny(2, 8, 4, 1, 1, 1)),
     ("sm_75", "mxfp8", "fp16", 24, 288, (11,), Skinny(1, 16, 2, 1, 1, 1)),
     ("sm_80", "nvfp4", "bf16", 136, 1040, (9, 16), Skinny(3, 16, 4, 1, 3, 2)),
-    ("sm_80", "fp8_block", "bf16", 150, 272, (37,), Skinny(3, 32, 2, 1, 3, 1, True)),
+    ("sm_80", "fp8_block_32x32", "bf16", 150, 272, (37,), Skinny(3, 32, 2, 1, 3, 1, True)),
     ("sm_80", "nvfp4", "fp16", 200, 80, (19,), Skinny(2, 32, 16, 1, 2, 1, True)),
     ("sm_86", "mxfp4", "fp16", 33, 32, (3,), Skinny(2, 8, 4, 1, 4, 1)),
     ("sm_75", "fp8", "fp16", 70, 208, (35,), Tiled(2, 16, 2, 1)),
     ("sm_80", "nvfp4", "bf16", 137, 336, (17, 70), Tiled(2, 32, 3, 1)),
-    ("sm_89", "fp8_block", "fp16", 140, 272, (20,), Tiled(2, 32, 3, 1)),
+    ("sm_89", "fp8_block_64x32", "fp16", 140, 272, (20,), Tiled(2, 32, 3, 1)),
     ("sm_120a", "mxfp4", "bf16", 24, 96, (40,), Tiled(1, 16, 4, 1)),
     ("sm_90a", "nvfp4", "bf16", 72, 1808, (1, 13), Skinny(3, 16, 4, 2, 2, 1)),
     ("sm_90a", "fp8", "bf16", 41, 80, (5,), Skinny(1, 8, 2, 3, 3, 1)),
     ("sm_90a", "mxfp8", "bf16", 40, 480, (40,), Skinny(2, 32, 2, 1, 2, 1, True)),
     ("sm_90a", "nvfp4", "fp16", 137, 464, (17, 40), Wgmma(2, 32, split_k=3)),
-    ("sm_90a", "nvfp4", "bf16", 264, 336, (35,), Wgmma(2, 16, persistent=True, most_stages=3)),
+    ("sm_90a", "nvfp4", "bf16", 264, 336, (35,), Wgmma(2, 16, persistent=True, most_stages=3, streams=True)),
     ("sm_90a", "fp8", "bf16", 136, 272, (40,), Wgmma(1, 16, persistent=True, most_stages=3)),
-    ("sm_90a", "fp8_block", "bf16", 150, 272, (20,), Wgmma(1, 16, most_stages=3)),
+    ("sm_90a", "fp8_block", "bf16", 150, 272, (20,), Wgmma(1, 16, most_stages=3, depth=2)),
     ("sm_75", "int4_g128_zp", "fp16", 41, 640, (7,), Skinny(2, 8, 4, 1, 1, 1)),
     ("sm_90a", "int4_g32_zp", "bf16", 72, 352, (13,), Skinny(3, 16, 2, 2, 2, 1)),
     ("sm_80", "int8_g32_f32", "fp16", 70, 224, (35,), Tiled(2, 16, 3, 1)),

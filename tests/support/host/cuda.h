@@ -131,6 +131,12 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 inline bool __all_sync(unsigned mask, bool vote) { return !__ballot_sync(mask, !vote); }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline unsigned __vmaxu2(unsigned a, unsigned b) { return std::max(a >> 16, b >> 16) << 16 | std::max(a & 0xFFFF, b & 0xFFFF); }
+inline unsigned __vabsdiffu4(unsigned a, unsigned b) {
+  unsigned result = 0;
+  for (int bit = 0; bit < 32; bit += 8) result |= abs(int(a >> bit & 0xFF) - int(b >> bit & 0xFF)) << bit;
+  return result;
+}
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline void __threadfence() {}

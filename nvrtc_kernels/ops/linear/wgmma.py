@@ -1,0 +1,188 @@
+"""The parameters of templates/linear/wgmma.cu.j2, and the registers, shared memory and time that follow from them."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
+
+from ...jit.program import Program
+from ...jit.target import Target
+from ...quant.formats import ceil_div
+from ..gemm.problem import LinearProblem
+from ..gemm.stream_k import StreamK, share
+from ..gemm.tiling import FRAGMENT_BYTES, inbox_bytes
+from ..hardware import ctas_on_busiest_sm, register_budget, shared_budget
+from .tilings import LinearTiling
+
+
+class _Rates(NamedTuple):
+    """Nanoseconds of a warpgroup's mainloop for 128 values of k, fitted to timings on an H200."""
+
+    per_token: float  # of its MMAs
+    decoding: float
+    latency: float  # which other CTAs on the SM hide
+
+
+# By whether the activations are FP8, whether the mainloop promotes, and whether the weights need decoding.
+_RATES = {
+    (False, False, True): _Rates(2.01, 54, 55),
+    (False, True, True): _Rates(1.96, 38, 185),
+    (True, False, False): _Rates(1.33, 0, 0),
+    (True, True, False): _Rates(1.57, 0, 110),
+    (True, False, True): _Rates(0.96, 111, 141),
+    (True, True, True): _Rates(1.22, 14, 189),
+}
+_TRANSPOSED_RATES = _Rates(1.26, 0, 102)
+
+
+@dataclass(frozen=True)
+class Wgmma(LinearTiling):
+    warpgroups: int  # consumers
+    tokens: int
+    split_k: int = 1
+    ctas_per_sm: int = 1
+    persistent: bool = False
+    most_stages: int = 8
+    depth: int = 1  # k-blocks in a stage
+    streams: bool = False  # whether persistent CTAs share their last tiles by stream-K. That needs no other program.
+    multicast: bool = False  # whether pairs of persistent CTAs share each copy of x
+    transposed_rows: int = 0  # of an output tile, if tokens are the A operand
+
+    @property
+    def tiles(self) -> int:
+        return self.transposed_rows // 16 or 4 * self.warpgroups
+
+    def schedules(self) -> tuple[LinearTiling, ...]:
+        return (self, replace(self, streams=True)) if self.persistent else (self,)
+
+    def _steps(self, problem: LinearProblem) -> int:
+        return ceil_div(problem.k_blocks, self.depth)
+
+    def x_tile_rows(self, problem: LinearProblem, target: Target, size: int) -> tuple[int, ...]:
+        return min(size, self.tokens // (1 + self.multicast)), (size - 1) % self.tokens + 1
+
+    def y_tile_rows(self, problem: LinearProblem, target: Target) -> int:
+        return self._y_buffers(problem, target)[0]
+
+    def _stage_bytes(self, problem: LinearProblem) -> int:
+        """With its mbarriers."""
+        x = 128 * self.tokens * (1 if problem.input_format else self.depth)
+        scales = 0
+        if problem.spec.has_block_scales:
+            scales = (4 * self.tokens if problem.input_format else 16) + 4 * self.tiles * 128 // problem.spec.block[1]
+        return x + self.depth * self.tiles * problem.spec.stage_bytes + scales + 16
+
+    def _stages_beside(self, problem: LinearProblem, target: Target, y_buffers: tuple[int, int]) -> int:
+        room = shared_budget(target, self.ctas_per_sm) - 128 * self.warpgroups * y_buffers[0] * y_buffers[1]
+        return min(self.most_stages, room // self._stage_bytes(problem))
+
+    def _y_buffers(self, problem: LinearProblem, target: Target) -> tuple[int, int]:
+        """The tokens of each, and how many a warpgroup has. Large ones give way to the first stages."""
+        if not self.persistent:
+            return 0, 0
+        options = [(self.tokens, 1), *((size, 2) for size in (64, 48, 32) if self.tokens % (2 * size) == 0)]
+        if self.transposed_rows:
+            whole = self.tiles // 4 * self.tokens // 64 // self.warpgroups
+            options = [(64, buffers) for buffers in (4, 2, 1) if buffers <= whole]
+        return max(options, key=lambda option: min(self._stages_beside(problem, target, option), 4))
+
+    def _stages(self, problem: LinearProblem, target: Target) -> int:
+        return self._stages_beside(problem, target, self._y_buffers(problem, target))
+
+    def _shared_bytes(self, problem: LinearProblem, target: Target) -> int:
+        stages, (rows, buffers) = self._stages(problem, target), self._y_buffers(problem, target)
+        ring = stages * self._stage_bytes(problem) + 128 * self.warpgroups * rows * buffers
+        return max(ring, 4 * self.warpgroups * inbox_bytes(self.tokens // 8, self.split_k) + 16 * stages)
+
+    def _parts(self, problem: LinearProblem) -> int:
+        """Of the tokens, which take turns at one set of partial accumulators."""
+        return 2 if problem.promotion_k and self.tokens > 192 and not self.transposed_rows else 1
+
+    def _registers(self, problem: LinearProblem) -> int:
+        """Of a consumer thread."""
+        accumulators = self.tiles * self.tokens // (8 * self.warpgroups)
+        if problem.promotion_k:
+            partials = (self.transposed_rows or self.tokens // self._parts(problem)) // 2
+            has_few = problem.promotion_k == 128 and (self.transposed_rows or not problem.has_stage_scales)
+            return accumulators + partials + (40 if has_few else 64)
+        if problem.input_format:
+            return accumulators * 3 // 2 + 40
+        return accumulators + problem.spec.registers + 40 + 8 * self.depth
+
+    def _moved_registers(self, problem: LinearProblem) -> int:
+        """What a consumer thread grows to if it needs the producer's registers, else 0."""
+        if self.ctas_per_sm > 1 or self._registers(problem) + 8 <= register_budget(4 * self.warpgroups + 1):
+            return 0
+        return {2: 232 if problem.spec.has_block_scales else 240, 3: 160}.get(self.warpgroups, 0)
+
+    def fits(self, problem: LinearProblem, target: Target) -> bool:
+        registers = self._moved_registers(problem) or register_budget(self.ctas_per_sm * (4 * self.warpgroups + 1))
+        return (
+            self._registers(problem) <= registers
+            and self._stages(problem, target) >= 3
+            and self._shared_bytes(problem, target) <= shared_budget(target, self.ctas_per_sm)
+            and self.split_k <= self._steps(problem)
+        )
+
+    def program(self, problem: LinearProblem, target: Target) -> Program:
+        registers, (rows, buffers) = self._moved_registers(problem), self._y_buffers(problem, target)
+        threads = 128 * self.warpgroups + (128 if registers else 32)  # only a whole warpgroup can give up registers
+        params = asdict(self) | {"stages": self._stages(problem, target), "registers": registers}
+        params |= {
+            "tiles": self.tiles,
+            "slice": rows,
+            "buffers": buffers,
+            "producer_registers": {232: 40, 240: 24, 160: 32}.get(registers),
+        }
+        params |= {"streams": None, "parts": self._parts(problem), "transposed": bool(self.transposed_rows)}
+        params["turns"] = bool(problem.promotion_k) and self.warpgroups == 2
+        params["shared_a"] = bool(self.transposed_rows) or problem.has_plain_operands
+        params["late_terms"] = bool(registers and (problem.input_format or problem.promotion_k))
+        return self._program(problem, target, params, threads, self._shared_bytes(problem, target), pdl=True)
+
+    def work_tiles(self, problem: LinearProblem, size: int) -> int:
+        return ceil_div(size, self.tokens) * ceil_div(problem.tiles, self.tiles * (1 + self.multicast)) * self.split_k
+
+    def _workers(self, problem: LinearProblem, target: Target, size: int) -> int:
+        most = self.work_tiles(problem, size)
+        if self.streams:
+            most *= ceil_div(self._steps(problem), 4)
+        return min(most, target.sms * self.ctas_per_sm // (1 + self.multicast)) if self.persistent else most
+
+    def grid(self, problem: LinearProblem, target: Target, size: int) -> int:
+        return self._workers(problem, target, size) * (1 + self.multicast)
+
+    def stream_k(self, problem: LinearProblem, target: Target, size: int) -> StreamK | None:
+        if not self.streams:
+            return StreamK() if self.persistent else None
+        cta_bytes = self.tiles * self.tokens // 8 * FRAGMENT_BYTES + 32 * self.warpgroups
+        workers = self._workers(problem, target, size)
+        return share(self.work_tiles(problem, size), self._steps(problem), workers, cta_bytes * (1 + self.multicast))
+
+    def cost(self, problem: LinearProblem, target: Target, size: int) -> float:
+        """About nanoseconds."""
+        rates = _RATES[bool(problem.input_format), bool(problem.promotion_k), not problem.has_plain_operands]
+        rates = _TRANSPOSED_RATES if self.transposed_rows else rates
+        area, ctas = (
+            self.tiles * self.tokens / 4,
+            ctas_on_busiest_sm(self.grid(problem, target, size), self.split_k, target),
+        )
+        together = min(ctas, self.ctas_per_sm)
+        x_bytes = self.tokens * (128 if problem.input_format else 256) / (1 + self.multicast)
+        arithmetic = rates.per_token * area + rates.decoding * self.warpgroups + rates.latency / together
+        step = _overlapped(arithmetic, 18 + 0.008 * self.tiles * problem.spec.stage_bytes + 0.0081 * x_bytes)
+        if self.persistent:
+            work_tiles, workers = self.work_tiles(problem, size), self._workers(problem, target, size)
+            shares = self.streams and work_tiles % workers
+            tiles = ctas * (work_tiles / workers if shares else ceil_div(work_tiles, workers))
+            ends = ceil_div(work_tiles, workers) * (440 + 5.6 * area)
+            ends += 3400 + 3.35 * area * together * ceil_div(workers, work_tiles) if shares else 0
+        else:
+            tiles, ends = ctas, ceil_div(ctas, self.ctas_per_sm) * (2440 + 4.8 * area + 100 * self.split_k)
+        # Weights that several blocks of tokens read come from memory more slowly.
+        memory = problem.n * problem.k * problem.spec.bits / 8 * (0.00034 if size > self.tokens else 0.00021)
+        steps = ceil_div(self._steps(problem), self.split_k) * self.depth / 2
+        return 300 + _overlapped(tiles * steps * step, memory) + ends
+
+
+def _overlapped(first: float, second: float) -> float:
+    """Two kinds of work that run side by side still hinder each other."""
+    return float((first**3 + second**3) ** (1 / 3))
