@@ -21,8 +21,8 @@ T = TypeVar("T")
 _QWEN_SHAPES = ["34816x5120", "5120x17408", "248320x5120"]
 _DEFAULT_ROWS = {"linear": "1,9,16", "moe": "1,16,256,4096", "attention": "1", "mm_fp4": "1,9,16"}
 _FLAGS = {
-    "linear": ("--shape", "--format", "--rows", "--batch-invariant", "--interleaved", "--plot"),
-    "moe": ("--case", "--format", "--rows", "--batch-invariant", "--interleaved"),
+    "linear": ("--shape", "--format", "--input-format", "--rows", "--batch-invariant", "--interleaved", "--plot"),
+    "moe": ("--case", "--format", "--input-format", "--rows", "--batch-invariant", "--interleaved"),
     "attention": ("--case",),
     "mm_fp4": ("--shape", "--rows", "--batch-invariant", "--interleaved"),
 }
@@ -39,7 +39,7 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="For moe: nemotron-3-super or qwen3-30b-a3b. "
+            help="For moe: nemotron-3-super, qwen3-30b-a3b or deepseek-v3. Default: the first two. "
             "For attention: prefill, long-prefill, decode or corners. Default: all.",
         ),
     ] = None,
@@ -50,6 +50,9 @@ def bench(
     format: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="The weights' format, as for prewarm. Repeatable. Default: nvfp4."),
+    ] = None,
+    input_format: Annotated[
+        str | None, typer.Option(metavar="NAME", help="fp8 packs the weights for FP8 activations.")
     ] = None,
     dtype: Annotated[str, typer.Option(metavar="NAME", help="The activations' dtype: bf16 or fp16.")] = "bf16",
     rows: Annotated[
@@ -71,8 +74,9 @@ def bench(
 ) -> None:
     """Check and time an op, beside the read floor and the installed peers."""
     op = _pick("--op", [op], {name: name for name in _FLAGS})[0]
-    given = {"--case": case, "--shape": shape, "--format": format, "--rows": rows, "--plot": plot}
-    for flag, value in (given | {"--batch-invariant": batch_invariant, "--interleaved": interleaved}).items():
+    given = {"--case": case, "--shape": shape, "--format": format, "--input-format": input_format, "--rows": rows}
+    given_too = {"--plot": plot, "--batch-invariant": batch_invariant, "--interleaved": interleaved}
+    for flag, value in (given | given_too).items():
         if value and flag not in _FLAGS[op]:
             raise ValueError(f"{flag} does not apply to --op {op}")
     counts = [int(n) if n.isdecimal() else 0 for n in split_commas([_DEFAULT_ROWS[op] if rows is None else rows])]
@@ -80,14 +84,16 @@ def bench(
         raise ValueError(f"--rows takes numbers from 1 to {MAX_ROWS}, such as 1,9,16, not {rows!r}")
     formats = [each.lower() for each in split_commas(format) or ["nvfp4"]]
     options = {"host": host, "interleaved": interleaved}
+    fields = {"dtype": dtype_name(dtype), "batch_invariant": batch_invariant}
+    fields |= {"input_format": input_format.lower()} if input_format else {}
     if op == "attention":
         pending = _attention(split_commas(case), dtype_name(dtype), host)
     elif op == "moe":
-        pending = _moe(split_commas(case), formats, dtype_name(dtype), batch_invariant, counts, options)
+        pending = _moe(split_commas(case), formats, fields, counts, options)
     elif op == "mm_fp4":
         pending = _mm_fp4(split_commas(shape), dtype_name(dtype), batch_invariant, counts, options)
     else:
-        pending = _linear(split_commas(shape), formats, dtype_name(dtype), batch_invariant, counts, options)
+        pending = _linear(split_commas(shape), formats, fields, counts, options)
     if plot and not importlib.util.find_spec("matplotlib"):
         raise KernelError("--plot needs matplotlib: pip install matplotlib")
     from nvrtc_kernels.tools.bench.linear import gpu_name
@@ -113,10 +119,10 @@ def _pick(flag: str, names: Sequence[str], known: Mapping[str, T]) -> list[T]:
 
 # Each of these checks its arguments at once and measures lazily. They import torch, which most verbs do without.
 def _linear(
-    shapes: list[str], formats: list[str], dtype: str, invariant: bool, rows: list[int], options: dict[str, bool]
+    shapes: list[str], formats: list[str], fields: dict[str, Any], rows: list[int], options: dict[str, bool]
 ) -> Iterable[Labelled]:
     sizes = [parse_shape(text) for text in shapes or _QWEN_SHAPES]
-    problems = [LinearProblem(*size, format, dtype, invariant) for format in formats for size in sizes]
+    problems = [LinearProblem(*size, format, **fields) for format in formats for size in sizes]
     from nvrtc_kernels.tools.bench.linear import measure
 
     cells = (cell for problem in problems for cell in measure(problem, rows, **options))
@@ -134,14 +140,14 @@ def _mm_fp4(
 
 
 def _moe(
-    models: list[str], formats: list[str], dtype: str, invariant: bool, rows: list[int], options: dict[str, bool]
+    models: list[str], formats: list[str], fields: dict[str, Any], rows: list[int], options: dict[str, bool]
 ) -> Iterable[Labelled]:
     from nvrtc_kernels.tools.bench.moe import MODELS, measure
 
     layers = [
-        (replace(problem, up_format=format, down_format=format, dtype=dtype, batch_invariant=invariant), top_k)
+        (replace(problem, up_format=format, down_format=format, **fields), top_k)
         for format in formats
-        for problem, top_k in _pick("--case", models, MODELS)
+        for problem, top_k in _pick("--case", models or list(MODELS)[:2], MODELS)
     ]
     cells = (cell for problem, top_k in layers for cell in measure(problem, top_k, rows, **options))
     return (

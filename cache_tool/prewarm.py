@@ -54,6 +54,13 @@ def prewarm(
             help=f"{FORMAT_NAMES}, or a variant such as int4_g32_zp. Default: the model's own, or nvfp4.",
         ),
     ] = None,
+    input_format: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="fp8 also builds the kernels for FP8 activations. Default: only for fp8 weights on Hopper.",
+        ),
+    ] = None,
     dtype: Annotated[
         list[str] | None,
         typer.Option(
@@ -89,7 +96,7 @@ def prewarm(
     """Build kernels ahead of serving. Needs no GPU."""
     if (model is not None) + bool(shape) + bool(spec) != 1:
         raise ValueError("give one of --model, --shape and --spec")
-    if spec and any((gpu, arch, sms, format, dtype, ops, batch_invariant, page_size, kv_dtype)):
+    if spec and any((gpu, arch, sms, format, input_format, dtype, ops, batch_invariant, page_size, kv_dtype)):
         raise ValueError("a spec names its own GPU, format and options, so it takes only --force, --dry-run and --json")
     if model is None and (tp or expert_parallel):
         raise ValueError("--tp and --expert-parallel cut a --model; with --shape, give the shard's own shape")
@@ -111,7 +118,8 @@ def prewarm(
         else:
             listing = model_listing(model, tp or [], expert_parallel, format, split_commas(ops))
         targets = choose_targets(split_commas(gpu), split_commas(arch), sms or [])
-        serving = Serving(split_commas(dtype), batch_invariant, page_size or [], split_commas(kv_dtype))
+        inputs = input_format and input_format.lower()
+        serving = Serving(split_commas(dtype), batch_invariant, page_size or [], split_commas(kv_dtype), inputs)
         job.add_listing(listing, targets, serving, split_commas(ops))
 
     with _progress() as progress:

@@ -62,6 +62,12 @@ def test_pickled_weight_format_3():
     )
 
 
+def test_pickled_weight_format_4():
+    weights = torch.load(STORED / "weight-4.pt", weights_only=False)
+    assert [w.input_format for w, _ in weights] == ["fp8"] * 3 and "input_scale" in repr(weights[0][0])
+    assert all(torch.equal(nk.dequantize(w), dense) for w, dense in weights)
+
+
 @pytest.mark.parametrize("format", ["int4_g128_zp", "int8_row"])
 def test_state_dict_layout_1_of_integers(format):
     tensors = load_file(STORED / "state-dict-1-integers.safetensors")

@@ -8,7 +8,7 @@ import platformdirs
 from ..variables import choices, flag
 from .files import user_path
 
-GATED = ("mm_fp4", "attention", "fp8")  # the ops with a kernel that never ran on its hardware
+GATED = ("mm_fp4", "attention", "fp8")  # the kernels that never ran on their hardware
 _HOMELESS = Path(os.devnull, "no-home-folder")
 
 
@@ -44,5 +44,5 @@ def record_file() -> Path | None:
 
 
 def unvalidated() -> set[str]:
-    """The ops whose untried kernels the user wants without a validation."""
+    """The untried kernels that the user wants without a validation."""
     return choices("NVRTC_KERNELS_UNVALIDATED", GATED)

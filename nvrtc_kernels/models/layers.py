@@ -11,7 +11,7 @@ from ..checkpoints.names import Rules, canonical
 from ..checkpoints.schemes import Scheme, has_fp8_kv_cache, read_scheme, uniform_scheme
 from ..checkpoints.sources import Source
 from ..errors import UnsupportedError
-from ..quant.formats import FORMATS, check_shape, get_format
+from ..quant.formats import FORMATS, Format, check_shape, get_format, refined
 from .attention import Attention, attention_layers, has_attention
 from .families import FAMILIES, experts_activation, family_groups
 from .projections import Group, Projection
@@ -183,15 +183,14 @@ class _Lister:
             return
         by_expert = bool(group.experts) and self.expert_parallel
         try:
-            shapes = [_shard(part, 1 if by_expert else self.tp, format) for part in parts]
+            n, k, shard_format = _shard(parts, 1 if by_expert else self.tp, FORMATS[format])
             if by_expert and group.experts % self.tp:
                 raise ValueError(f"its {group.experts} experts do not divide among {self.tp} ranks")
-            n, k = sum(n for n, _ in shapes), shapes[0][1]
-            check_shape(n, k, FORMATS[format])
+            check_shape(n, k, shard_format)
         except ValueError as error:
             self.listing.skip([name], f"at tp={self.tp}, {error}", op)
             return
-        layer = Layer(op, format, n, k, group.experts // (self.tp if by_expert else 1))
+        layer = Layer(op, shard_format.name, n, k, group.experts // (self.tp if by_expert else 1))
         self.listing.layers.setdefault(layer, set()).add(name)
         self.listing.note_tp(layer, self.tp)
         if group.experts:
@@ -211,9 +210,17 @@ class _Lister:
                 self.listing.skip([module], str(error), "moe")
 
 
-def _shard(part: Projection, tp: int, format: str) -> tuple[int, int]:
-    shard = part.shape(tp)
-    for axis, size, whole, block in zip("NK", shard, part.shape(1), FORMATS[format].block, strict=True):
-        if size != whole and block and size % block:
-            raise ValueError(f"{axis} = {size} cuts a {format} scale block of {block}")
-    return shard
+def _shard(parts: tuple[Projection, ...], tp: int, format: Format) -> tuple[int, int, Format]:
+    """A rank's N, K and format, as cut_shard and fuse_shards give them."""
+    shapes = [part.shape(tp) for part in parts]
+    cuts = [
+        [shape[axis] for part, shape in zip(parts, shapes, strict=True) if shape[axis] != part.shape(1)[axis]]
+        for axis in range(2)
+    ]
+    if format.has_block_scales:
+        format = refined(format, cuts[0] + [n for n, _ in shapes[:-1]], cuts[1])
+    for axis, sizes, block in zip("NK", cuts, format.block, strict=True):
+        if bad := [size for size in sizes if block and size % block]:
+            name = format.family if format.has_block_scales else format.name
+            raise ValueError(f"{axis} = {bad[0]} cuts a {name} scale block of {block}")
+    return sum(n for n, _ in shapes), shapes[0][1], format

@@ -25,6 +25,11 @@ FP8_INPUTS = InputFormat(FP8, "{}+fp8")
 STATIC_FP8_INPUTS = InputFormat(FP8, "{}+fp8", has_input_scale=True)
 
 
+def check_input_format(input_format: object) -> None:
+    if input_format not in (FP8, None):
+        raise ValueError(f'input_format must be "fp8" or None, not {input_format!r}')
+
+
 def choose_inputs(weight: Format, input_format: object, has_input_scale: bool) -> InputFormat:
     """What pack_weight's arguments ask for."""
     if input_format is None and not has_input_scale:
@@ -37,8 +42,7 @@ def choose_inputs(weight: Format, input_format: object, has_input_scale: bool) -
                 f"omit it to use 16 bits{fp8}"
             )
         return NVFP4_INPUTS
-    if input_format != FP8:
-        raise ValueError(f'input_format must be "fp8" or None, not {input_format!r}')
+    check_input_format(input_format)
     if not weight.takes_fp8:
         served = ", ".join(dict.fromkeys(each.family or each.name for each in FORMATS.values() if each.takes_fp8))
         raise UnsupportedError(f"{weight.family or weight.name} weights take no FP8 activations; these do: {served}")

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
-from math import gcd
 from typing import Any, overload
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from .autocast import without_autocast
 from .checkpoint import parse
-from .formats import FP8_BLOCKS, block_format_name, ceil_div, get_format
+from .formats import ceil_div, get_format, refined
 from .formats.checks import spelled
 from .formats.codec import Checkpoint, Shard, ShardWithZeroPoint, codec_of
 from .formats.parts import block_grid, per_row
@@ -137,14 +136,10 @@ def _spread(stored: Checkpoint) -> Checkpoint:
 
 
 def _refined(stored: Checkpoint, rows: list[int], columns: list[int]) -> Checkpoint:
-    """With the largest blocks that divide these numbers, or else the smallest. Repeating scales changes no weight."""
-    (*_, n, k), old = stored.shape, stored.format.block
-    height, width = (
-        max(gcd(side, *places), min(FP8_BLOCKS)) for side, places in zip(old, (rows, columns), strict=True)
-    )
-    grid, scale = block_grid(n, k, (height, width)), _spread(stored).weight_scale
-    scale = scale.repeat_interleave(old[0] // height, -2).repeat_interleave(old[1] // width, -1)
-    format = get_format(block_format_name(height, width))
+    """With blocks that end at these numbers, if any can. Repeating scales changes no weight."""
+    (*_, n, k), old, format = stored.shape, stored.format.block, refined(stored.format, rows, columns)
+    grid, scale = block_grid(n, k, format.block), _spread(stored).weight_scale
+    scale = scale.repeat_interleave(old[0] // format.block[0], -2).repeat_interleave(old[1] // format.block[1], -1)
     return replace(stored, format=format, weight_scale=scale[..., : grid[0], : grid[1]])
 
 

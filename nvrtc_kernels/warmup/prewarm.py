@@ -19,6 +19,7 @@ from ..models.attention import Attention
 from ..models.layers import Layer, Listing, add_attention, list_layers
 from ..ops.mm_fp4.plan import GATE as FP4_GATE
 from ..ops.registry import OPS
+from ..quant.formats import get_format
 from .problems import Serving, attention_problems, caches_of, fp4_problems, weight_problems
 
 if TYPE_CHECKING:
@@ -92,6 +93,9 @@ class Job:
             add("mm_fp4", listing.layers[layer], partial(fp4_problems, layer, serving))
         if "mm_fp4" in ops and not fp4_layers:
             self._note("mm_fp4 has nothing to build: no linear layer is NVFP4")
+        if serving.input_format:
+            for name in sorted({layer.format for layer in listing.layers if not get_format(layer.format).takes_fp8}):
+                self._note(f"{name} weights take no FP8 activations, so they get only their 16-bit kernels")
         for experts in listing.experts:
             add("moe", ["experts"], partial(weight_problems, experts, serving))
         for attention, names in listing.attention.items():
@@ -196,6 +200,7 @@ def prewarm(
     batch_invariant: bool = False,
     page_size: int | Sequence[int] | None = None,
     kv_dtype: object = None,
+    input_format: str | None = None,
     force: bool = False,
     dry_run: bool = False,
 ) -> PrewarmReport:
@@ -205,7 +210,7 @@ def prewarm(
     """
     job, targets = Job(), choose_targets(_many(gpu), _many(arch), _many(sms))
     if isinstance(model, str | os.PathLike):
-        serving = Serving(_many(dtype), batch_invariant, _many(page_size), _many(kv_dtype))
+        serving = Serving(_many(dtype), batch_invariant, _many(page_size), _many(kv_dtype), input_format)
         job.add_listing(
             model_listing(model, _many(tp), expert_parallel, format, _many(ops)), targets, serving, _many(ops)
         )

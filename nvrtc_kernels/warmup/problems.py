@@ -9,10 +9,12 @@ from ..jit.target import Target
 from ..models.attention import Attention
 from ..models.layers import Experts, Layer
 from ..ops.attention.problem import MAX_LENGTH, AttentionProblem, MergeProblem
+from ..ops.gemm.fp8 import beats_engines
 from ..ops.gemm.problem import LinearProblem
 from ..ops.mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from ..ops.moe.problem import MoeProblem
-from ..quant.formats import dtype_name
+from ..quant.formats import Format, dtype_name, get_format
+from ..quant.inputs import FP8, check_input_format
 
 _FP8 = ("fp8", "fp8_e4m3", "float8_e4m3fn")
 _USUAL_PAGE_SIZE = 16  # vLLM's; SGLang's is 1
@@ -27,14 +29,21 @@ class Serving:
     batch_invariant: bool = False
     page_sizes: Sequence[int] = ()
     kv_dtypes: Sequence[object] = ()
+    input_format: str | None = None
 
     def __post_init__(self) -> None:
         if bad := [size for size in self.page_sizes if type(size) is not int or not 0 <= size <= MAX_LENGTH]:
             raise ValueError(f"a page size must be an integer from 0 to {MAX_LENGTH}, not {bad[0]!r}")
+        check_input_format(self.input_format)
         _ = self.fp8_caches(False), [dtype_name(dtype) for dtype in self.dtypes]  # they check the other fields
 
     def dtypes_for(self, target: Target) -> list[str]:
         return [dtype_name(dtype) for dtype in self.dtypes] or [_usual_dtype(target)]
+
+    def input_formats(self, formats: Sequence[Format], target: Target) -> list[str | None]:
+        """Always 16 bits. FP8 too where it is asked for and possible, or where the engine plugins would choose it."""
+        asked = self.input_format and all(format.takes_fp8 for format in formats)
+        return [None, FP8] if asked or all(beats_engines(format, target.capability) for format in formats) else [None]
 
     def fp8_caches(self, checkpoint_has_one: bool) -> set[bool]:
         """Whether the paged cache is FP8: one answer, or both."""
@@ -51,11 +60,14 @@ def _usual_dtype(target: Target) -> str:
 
 
 def weight_problems(layer: Layer | Experts, serving: Serving, target: Target) -> Iterator[tuple[str, Any]]:
-    for dtype, invariant in product(serving.dtypes_for(target), {False, serving.batch_invariant}):
+    names = [layer.format] if isinstance(layer, Layer) else [layer.up_format, layer.down_format]
+    modes = [(False, each) for each in serving.input_formats([get_format(name) for name in names], target)]
+    modes += [(True, None)] * serving.batch_invariant  # such calls keep 16 bits, whatever the weight was packed for
+    for dtype, (invariant, inputs) in product(serving.dtypes_for(target), modes):
         if isinstance(layer, Layer):
-            yield "linear", LinearProblem(layer.n, layer.k, layer.format, dtype, invariant)
+            yield "linear", LinearProblem(layer.n, layer.k, layer.format, dtype, invariant, inputs)
         else:
-            yield "moe", MoeProblem(**asdict(layer), dtype=dtype, batch_invariant=invariant)
+            yield "moe", MoeProblem(**asdict(layer), dtype=dtype, batch_invariant=invariant, input_format=inputs)
 
 
 def fp4_problems(layer: Layer, serving: Serving, target: Target) -> Iterator[tuple[str, Any]]:

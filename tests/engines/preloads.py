@@ -14,7 +14,7 @@ def note(entry):
 
 def note_weights(w, w_down=None, *, activation="swiglu", batch_invariant=False):
     common = {"dtype": {"torch.bfloat16": "bf16", "torch.float16": "fp16"}[str(w.dtype)]}
-    common["batch_invariant"] = batch_invariant
+    common |= {"batch_invariant": batch_invariant, "input_format": w.input_format}
     if w_down is None:
         note(["linear", {"n": w.shape[0], "k": w.shape[1], "format": w.format} | common])
     else:

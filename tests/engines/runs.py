@@ -94,6 +94,7 @@ def assert_prewarmed(rank, folder, tp, expert_parallel=False, **serving):
         if (
             op in ("linear", "moe")
             and problem["batch_invariant"] == invariant
+            and not problem["input_format"]  # a CPU stands in for no GPU that has FP8 MMAs
             and [op, problem] not in rank["preloaded"]
         ):
             assert op == "linear"

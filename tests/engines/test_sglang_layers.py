@@ -47,12 +47,17 @@ def test_turing_is_admitted(runner):
 
 
 def test_a_native_layer_stays_unless_the_user_insists(log, monkeypatch):
-    monkeypatch.setattr(policy, "capability", lambda: 90)
+    monkeypatch.setattr(policy, "capability", lambda: 89)
     assert {type(dense(FP8).quant_method) for _ in range(2)} == {modelopt.ModelOptFp8LinearMethod}
     assert type(dense(NVFP4).quant_method).__name__ == "NvrtcLinearMethod"
     assert len(log()) == 1 and "FP8 activations natively" in log()[0]
     monkeypatch.setenv("NVRTC_KERNELS_WEIGHT_ONLY", "1")
     assert type(dense(FP8).quant_method).__name__ == "NvrtcLinearMethod"
+
+
+def test_hopper_gives_fp8_layers_fp8_activations(monkeypatch):
+    monkeypatch.setattr(policy, "capability", lambda: 90)
+    assert [dense(config).quant_method.ours.problem.input_format for config in (FP8, NVFP4)] == ["fp8", None]
 
 
 def test_an_unsupported_shape_gets_sglang_s_method(log):

@@ -120,7 +120,7 @@ def method_for(config, name="mlp.down_proj"):
 
 @pytest.mark.parametrize(
     ("name", "capability", "reason"),
-    [("fp8", 90, "FP8 activations natively"), ("nvfp4", 100, "FP4 activations natively"), ("nvfp4", 90, None)],
+    [("fp8", 89, "FP8 activations natively"), ("nvfp4", 100, "FP4 activations natively"), ("nvfp4", 90, None)],
 )
 def test_native_layers_stay_unless_the_user_insists(name, capability, reason, engine, log, monkeypatch):
     monkeypatch.setattr(policy, "capability", lambda: capability)
@@ -131,6 +131,19 @@ def test_native_layers_stay_unless_the_user_insists(name, capability, reason, en
         assert len(lines_with(log, "stays with vLLM")) == len(lines_with(log, str(reason))) == bool(reason)
         monkeypatch.setenv("NVRTC_KERNELS_WEIGHT_ONLY", "1")
         assert type(method_for(config)).__name__ == "NvrtcLinearMethod"
+
+
+@pytest.mark.parametrize(("name", "switch"), [("fp8", "0"), ("fp8_pc_pt", "0"), ("nvfp4", "1")])
+def test_hopper_gives_large_batches_fp8_activations(name, switch, engine, log, monkeypatch):
+    monkeypatch.setattr(policy, "capability", lambda: 90)
+    monkeypatch.setenv("NVRTC_KERNELS_FP8_ACTIVATIONS", switch)
+    with engine(name := f"tiny_llama_{name}") as config:
+        layer = get_model(vllm_config=config).model.layers[0].mlp.down_proj
+        assert_multiplies_by(layer, weight := exact(name, "mlp.down")[1])
+        x = torch.randn(200, weight.shape[1], dtype=torch.bfloat16)
+        expected = x.double() @ weight.T
+        assert 0.01 < (layer(x)[0] - expected).norm() / expected.norm() < 0.05
+    assert lines_with(log, "with FP8 activations in large batches") and not lines_with(log, "stays with vLLM")
 
 
 @pytest.mark.parametrize("is_deterministic", [False, True])
@@ -203,9 +216,10 @@ def test_batch_invariance_reaches_the_layers(engine, monkeypatch):
     assert layer.quant_method.ours.problem.batch_invariant
 
 
-def test_compiled_graphs_are_keyed_by_our_switches(monkeypatch):
+@pytest.mark.parametrize("switch", ["WEIGHT_ONLY", "FP8_ACTIVATIONS"])
+def test_compiled_graphs_are_keyed_by_our_switches(switch, monkeypatch):
     before = envs.compile_factors()
-    monkeypatch.setenv("NVRTC_KERNELS_WEIGHT_ONLY", "1")
+    monkeypatch.setenv(f"NVRTC_KERNELS_{switch}", "1")
     assert envs.compile_factors() != before and "linear,moe" in before["NVRTC_KERNELS_ENABLE"]
 
 

@@ -13,8 +13,17 @@ from nvrtc_kernels.integrations.engines import attention, fp4
 from nvrtc_kernels.integrations.engines.engine import Engine
 from nvrtc_kernels.integrations.engines.layers import Experts, Linear
 from nvrtc_kernels.integrations.engines.policy import ALGORITHMS
+from nvrtc_kernels.jit.driver import current_target
 from tests.support.attention_oracle import FP8, Case
-from tests.support.oracle import assert_rounded, poisoned, random_experts, random_routes, random_weight, stacked
+from tests.support.oracle import (
+    assert_fp8_sums,
+    assert_rounded,
+    poisoned,
+    random_experts,
+    random_routes,
+    random_weight,
+    stacked,
+)
 
 ENGINE = Engine("Test", (), lambda: False)
 RUNS = [("cpu", "eager"), ("cpu", "compiled")]
@@ -126,6 +135,31 @@ def test_a_rank_s_experts(algorithm, activation, mapped, device, mode, dtype):
             ours.unpack(layer)
             exact = fill_experts(ours, layer)
             ours.pack(layer, expert_map)
+
+
+@each_run
+def test_fp8_activations_serve_large_batches_and_follow_a_reload(device, mode, dtype):
+    """A graph's padded rows hold junk."""
+    if device == "cuda" and not current_target().has.fp8_mma:
+        pytest.skip("needs FP8 MMAs")
+    dense = Linear("qkv_proj", ALGORITHMS["FP8"], [136, 24, 24], 208, dtype, False, "fp8")
+    experts = Experts("experts", ALGORITHMS["FP8"], "swiglu", (3, 208, 48), dtype, False, "fp8")
+    layer, stacks = module_for(dense, device), module_for(experts, device)
+    x, (ids, weights) = poisoned(153, 208, dtype=dtype, device=device), random_routes(153, 2, 3, device)
+    ids[150:], run = -1, None
+    for _ in range(2):
+        exact, exact_experts = fill_linear(dense, layer), fill_experts(experts, stacks)
+        dense.pack(layer)
+        experts.pack(stacks)
+        x[:150].normal_()
+        with nothing_loads():
+            run = run or runner(lambda: (dense(layer, x[:9]), dense(layer, x), experts(x, ids, weights)), mode, device)
+            few, many, mixed = run()
+        assert_rounded(few, exact.linear(x[:9]))
+        assert_fp8_sums(many[:150], exact.linear_fp8(x[:150]))
+        exact_experts.check_fp8(mixed[:150], x[:150], ids[:150], weights[:150])
+        dense.unpack(layer)
+        experts.unpack(stacks)
 
 
 def test_a_partial_reload_keeps_the_other_tensors():

@@ -11,7 +11,7 @@ import nvrtc_kernels as nk
 from nvrtc_kernels.integrations import sglang, vllm
 from nvrtc_kernels.integrations.engines import policy
 from nvrtc_kernels.integrations.engines.engine import Engine, require, wrap
-from nvrtc_kernels.integrations.engines.switches import enabled_parts, weight_only
+from nvrtc_kernels.integrations.engines.switches import check_switches, enabled_parts
 from tests.support.paths import ROOT
 
 
@@ -35,7 +35,11 @@ def test_the_switches(monkeypatch):
     assert enabled_parts() == {"linear", "moe"}
     monkeypatch.setenv("NVRTC_KERNELS_WEIGHT_ONLY", "maybe")
     with pytest.raises(ValueError, match="NVRTC_KERNELS_WEIGHT_ONLY must be 0 or 1, not 'maybe'"):
-        weight_only()
+        check_switches()
+    for name in ("WEIGHT_ONLY", "FP8_ACTIVATIONS"):
+        monkeypatch.setenv(f"NVRTC_KERNELS_{name}", "1")
+    with pytest.raises(ValueError, match="16 bits, but NVRTC_KERNELS_FP8_ACTIVATIONS=1 asks for FP8; unset one"):
+        check_switches()
     monkeypatch.setenv("NVRTC_KERNELS_ENABLE", "1")
     for plugin, error in ((vllm, ValueError), (sglang, SystemExit)):  # SGLang swallows any Exception
         with pytest.raises(error, match="NVRTC_KERNELS_ENABLE must list some of linear,moe,attention, not '1'"):
@@ -43,24 +47,34 @@ def test_the_switches(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("capability", "insists", "strict", "taken"),
+    ("capability", "settings", "taken"),
     [
-        (75, False, False, "NVFP4 W4A16_NVFP4 FP8"),
-        (86, False, False, "NVFP4 W4A16_NVFP4 FP8"),
-        (89, False, False, "NVFP4 W4A16_NVFP4"),
-        (90, False, False, "NVFP4 W4A16_NVFP4"),
-        (100, False, False, "W4A16_NVFP4"),
-        (120, False, False, "W4A16_NVFP4"),
-        (120, True, False, "NVFP4 W4A16_NVFP4 FP8"),
-        (80, True, True, "W4A16_NVFP4"),
+        (75, "", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO"),
+        (86, "FP8_ACTIVATIONS", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO"),
+        (89, "", "NVFP4 W4A16_NVFP4"),
+        (89, "FP8_ACTIVATIONS", "NVFP4+fp8 W4A16_NVFP4+fp8"),
+        (90, "", "NVFP4 W4A16_NVFP4 FP8+fp8"),
+        (90, "WEIGHT_ONLY", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO"),
+        (90, "FP8_ACTIVATIONS", "NVFP4+fp8 W4A16_NVFP4+fp8 FP8+fp8 FP8_PB_WO+fp8"),
+        (90, "FP8_ACTIVATIONS deterministic", "NVFP4 W4A16_NVFP4"),
+        (90, "FP8_ACTIVATIONS strict", "W4A16_NVFP4"),
+        (100, "", "W4A16_NVFP4"),
+        (120, "FP8_ACTIVATIONS", "W4A16_NVFP4+fp8"),
+        (120, "WEIGHT_ONLY", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO"),
+        (80, "WEIGHT_ONLY strict", "W4A16_NVFP4"),
     ],
 )
-def test_which_layers_are_taken(capability, insists, strict, taken, monkeypatch):
+def test_which_layers_are_taken_and_with_which_activations(capability, settings, taken, monkeypatch):
     monkeypatch.setattr(policy, "capability", lambda: capability)
-    monkeypatch.setenv("NVRTC_KERNELS_WEIGHT_ONLY", str(int(insists)))
-    engine = Engine("Test", (), bool, lambda: "STRICT" if strict else None)
-    names = "NVFP4", "W4A16_NVFP4", "FP8", "NVFP4_AWQ", "MXFP8"
-    assert [name for name in names if not policy.reason_to_leave(engine, name, policy.ALGORITHMS)] == taken.split()
+    for name in ("WEIGHT_ONLY", "FP8_ACTIVATIONS"):
+        monkeypatch.setenv(f"NVRTC_KERNELS_{name}", str(int(name in settings)))
+    engine = Engine("Test", (), lambda: "deterministic" in settings, lambda: "STRICT" if "strict" in settings else None)
+    found = [
+        "+".join(filter(None, (name, policy.input_format(engine, policy.ALGORITHMS[name]))))
+        for name in ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PB_WO", "NVFP4_AWQ", "MXFP8")
+        if not policy.reason_to_leave(engine, name, policy.ALGORITHMS)
+    ]
+    assert found == taken.split()
     assert "group_size is 32" in policy.reason_to_leave(engine, "W4A16_NVFP4", policy.ALGORITHMS, 32)
 
 

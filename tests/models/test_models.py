@@ -188,7 +188,9 @@ def test_no_quantised_layer_is_left_out_silently(tmp_path):
     assert "down_proj: at tp=4, K = 232 cuts a nvfp4 scale block" in skipped(
         llama({"quant_algo": "NVFP4"}, intermediate_size=928), 4
     )
-    assert "K = 64 cuts a fp8_block scale" in skipped(llama({"quant_algo": "FP8_PB_WO"}, intermediate_size=256), 4)
+    assert "K = 48 cuts a fp8_block scale block of 32" in skipped(
+        llama({"quant_algo": "FP8_PB_WO"}, intermediate_size=192), 4
+    )
     assert "4 heads do not divide among 8 ranks" in skipped(llama({"quant_algo": "FP8"}), 8)
     (tmp_path / "config.json").write_text(json.dumps(llama(mixed({"model.adapter": "FP8"})).config))
     with pytest.warns(RuntimeWarning, match="no kernel for model.adapter"):

@@ -11,6 +11,7 @@ def exercise():
     import torch
 
     import nvrtc_kernels as nk
+    from nvrtc_kernels.jit.driver import current_target
     from tests.support.oracle import random_experts, random_routes
 
     torch.manual_seed(0)
@@ -22,3 +23,8 @@ def exercise():
             ids, weights = random_routes(tokens, 2, 8, absent=0.1)
             y = nk.moe(x.cuda(), *packed, ids.cuda(), weights.cuda(), activation=activation)
             layer.check(y.cpu(), x, ids, weights)
+    for format in ("fp8", "fp8_block", "nvfp4") if current_target().has.fp8_mma else ():
+        layer, x = random_experts(3, 272, 128, format, "swiglu"), torch.randn(220, 272, dtype=torch.float16)
+        packed = [w.to("cuda") for w in layer.pack(x.dtype, input_format="fp8")]
+        ids, weights = random_routes(len(x), 2, 3, absent=0.1)
+        layer.check_fp8(nk.moe(x.cuda(), *packed, ids.cuda(), weights.cuda()).cpu(), x, ids, weights)

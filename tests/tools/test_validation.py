@@ -14,6 +14,7 @@ from nvrtc_kernels.jit import driver, gate
 from nvrtc_kernels.jit.target import gpu_target
 from nvrtc_kernels.ops.attention import runner
 from nvrtc_kernels.ops.attention.plan import GATE
+from nvrtc_kernels.ops.gemm.fp8 import admits_fp8
 from nvrtc_kernels.tools.validation import run
 from nvrtc_kernels.tools.validation.child import judge
 from nvrtc_kernels.tools.validation.comparison import Comparison
@@ -154,6 +155,15 @@ def test_calls_take_the_portable_path_and_say_so_once(monkeypatch, tmp_path):
         assert kernels_used() == {"attention_tcgen05"}
 
 
+def test_fp8_activations_wait_for_a_pass_on_ada(b200, monkeypatch):
+    monkeypatch.setattr(driver, "device_target", lambda index: gpu_target("l40s"))
+    with pytest.warns(RuntimeWarning, match="fp8 takes the portable path.*doctor --validate"):
+        assert not admits_fp8(gpu_target("l40s"), 0)
+    child_that(monkeypatch, GOOD, DONE)
+    assert "fp8 on NVIDIA B200 (sm_89, 142 SMs) passed" in command("doctor", "--validate")
+    assert admits_fp8(gpu_target("l40s"), 0)
+
+
 def test_explain_follows_the_opt_in(monkeypatch):
     assert nk.explain_attention(16, 16, 192, 128, queries=2048, keys=2048, gpu="b200").kernel == "attention_mma"
     monkeypatch.setenv("NVRTC_KERNELS_UNVALIDATED", "mm_fp4, Attention")
@@ -177,6 +187,7 @@ LOST_COMMIT = {"tcgen05_commit(&cta.handovers[q_tile].values_done);": ""}
 )
 def test_the_whole_command_on_hopper(edits, seconds, symptom, kernel, monkeypatch):
     monkeypatch.setattr(run, "CHILD", (sys.executable, "-m", "tests.support.validating", json.dumps(edits)))
+    monkeypatch.setattr(run, "GATES", (GATE,))
     forget_kernels()
     try:
         with blackwell_gpu("sm_100a", 132, unvalidated=False), warnings.catch_warnings(record=True):
@@ -188,8 +199,10 @@ def test_the_whole_command_on_hopper(edits, seconds, symptom, kernel, monkeypatc
 
 
 @pytest.mark.gpu
-def test_the_sm120_kernel_passes_on_hopper(monkeypatch):
+def test_the_sm120_kernels_pass_on_hopper(monkeypatch):
     monkeypatch.setattr(run, "CHILD", (sys.executable, "-m", "tests.support.validating", "{}"))
     with blackwell_gpu("sm_120a", 132, unvalidated=False):
-        (trial,) = command("doctor", "--validate", "--json")["trials"]
-        assert trial["op"] == "mm_fp4" and run.gated(0)[0].is_open(0)
+        trials = command("doctor", "--validate", "--json")["trials"]
+        assert [trial["op"] for trial in trials] == ["mm_fp4", "fp8"] and all(each.is_open(0) for each in run.gated(0))
+        timed = [result for result in trials[1]["results"] if result["native_us"]]
+        assert timed and all(result["error"] > 0.01 for result in timed)  # so the activations were FP8

@@ -10,7 +10,6 @@ import nvrtc_kernels as nk
 from nvrtc_kernels.integrations.transformers import quantize_model
 from nvrtc_kernels.ops.attention import op as attention_op
 from nvrtc_kernels.ops.attention.problem import MergeProblem
-from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.linear import op as linear_op
 from nvrtc_kernels.ops.moe import op as moe_op
 from nvrtc_kernels.ops.registry import OPS
@@ -52,11 +51,7 @@ def asked(monkeypatch):
     spy(attention_op, "describe", lambda *args: describe(*args)[0])
     spy(moe_op, "moe_reference", lambda problem, *_: problem)
     spy(nk, "merge_state", lambda out, *_: MergeProblem(out.shape[-1], dtype_name(out.dtype)))
-    spy(
-        linear_op,
-        "linear_reference",
-        lambda x, *rest: LinearProblem(rest[4], x.shape[-1], rest[3], dtype_name(x.dtype)),
-    )
+    spy(linear_op, "wants_fp8", lambda problem, _: problem)
     return problems
 
 
@@ -83,6 +78,34 @@ def test_integer_layers_ask_for_what_their_format_prewarms(format, scales, plann
         w = pack(nk.quantize(torch.randn(n, k, dtype=scales), format), format[:4])
         nk.linear(torch.randn(1, k, dtype=BF16), w)
     assert len(asked) == 2 and asked <= planned(GOLDEN / "tiny_llama_nvfp4", format=format)
+
+
+@pytest.mark.parametrize("tp", [2, 4])
+def test_block_fp8_shards_that_end_inside_a_block_ask_for_what_is_prewarmed(tp, planned, asked, tmp_path):
+    """Ranks get widths of 192 and 96."""
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": "llama", "vocab_size": 512}))
+    gate, down = (nk.quantize(torch.randn(shape), "fp8_block") for shape in ((384, 256), (256, 384)))
+    gate, down = (nk.cut_shard(whole, "fp8_block", dim=dim, rank=1, ranks=tp) for dim, whole in enumerate((gate, down)))
+    for shard in (gate, nk.fuse_shards([gate, gate], "fp8_block"), down):
+        w = nk.pack_weight(*shard, "fp8_block", input_format="fp8")
+        nk.linear(torch.randn(1, w.shape[1], dtype=BF16), w)
+    assert len(asked) == 3 and all(problem.format != "fp8_block" for problem in asked)
+    assert asked <= planned(tmp_path, tp=tp, format="fp8_block", input_format="fp8")
+
+
+def test_fp8_activations_are_built_where_the_plugins_choose_them_or_on_request(planned):
+    def with_fp8(**options):
+        problems = planned(GOLDEN / "tiny_qwen3_moe_mixed", ops=["linear", "moe"], **options)
+        assert all(each.plain in problems for each in problems)
+        return {getattr(each, "format", "experts") for each in problems if each.input_format}
+
+    assert "fp8" in with_fp8() and "nvfp4" not in with_fp8() and not with_fp8(gpu="l40s")
+    assert with_fp8(gpu="l40s", input_format="fp8", format="nvfp4") == {"nvfp4", "experts"}
+    report = nk.prewarm("llama-3.1-8b", "h100", format="int8", input_format="fp8", ops="linear", dry_run=True)
+    assert report.notes == ["int8_g128 weights take no FP8 activations, so they get only their 16-bit kernels"]
+    with pytest.raises(ValueError, match='input_format must be "fp8" or None'):
+        planned("llama-3.1-8b", input_format="fp4")
 
 
 @pytest.mark.parametrize(

@@ -32,13 +32,13 @@ def _unloaded(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 class _Weight:
     """One matrix or stack, as the parameters whose names start with `prefix`."""
 
-    def __init__(self, prefix: str, format: str, dtype: torch.dtype) -> None:
-        self.prefix, self.format, self.dtype = prefix, format, dtype
+    def __init__(self, prefix: str, format: str, dtype: torch.dtype, input_format: str | None) -> None:
+        self.prefix, self.format, self.dtype, self.input_format = prefix, format, dtype, input_format
         self.factor_name = prefix + ("weight_scale_2" if format == "nvfp4" else "weight_scale")
         self.packed: PackedWeight | None = None
 
     def tensors(self, rows: tuple[int, ...], k: int, shards: tuple[int, ...]) -> dict[str, Tensor]:
-        # Activations stay 16-bit, but the engine's loader needs a place for input_scale.
+        # FP8 activations get a scale for each token, which clips none, but the loader needs a place for input_scale.
         tensors = {"input_scale": torch.ones(shards, dtype=torch.float32)}
         if self.format == "nvfp4":
             tensors["weight"] = torch.empty(*rows, k // 2, dtype=torch.uint8)
@@ -56,7 +56,9 @@ class _Weight:
             raise ValueError(f"{self.factor_name} is NaN, or the checkpoint lacks it for a part of the layer")
         scales, factor = (scale.data, factors) if self.format == "nvfp4" else (factors, None)
         if self.packed is None:
-            self.packed = pack_weight(weight.data, scales, factor, self.format, dtype=self.dtype)
+            self.packed = pack_weight(
+                weight.data, scales, factor, self.format, dtype=self.dtype, input_format=self.input_format
+            )
         else:
             self.packed.copy_(weight.data, scales, factor)
         weight.data = self.packed._tiles
@@ -79,13 +81,20 @@ class Linear:
     """`widths` are the rows of each fused shard. Raises ValueError for a layer that no kernel serves."""
 
     def __init__(
-        self, name: str, algorithm: Algorithm, widths: Sequence[int], k: int, dtype: torch.dtype, batch_invariant: bool
+        self,
+        name: str,
+        algorithm: Algorithm,
+        widths: Sequence[int],
+        k: int,
+        dtype: torch.dtype,
+        batch_invariant: bool,
+        input_format: str | None = None,
     ) -> None:
-        self.problem = LinearProblem(sum(widths), k, algorithm.format, dtype_name(dtype), batch_invariant)
+        self.problem = LinearProblem(sum(widths), k, algorithm.format, dtype_name(dtype), batch_invariant, input_format)
         if algorithm.format == "fp8_block" and any(size % FP8_BLOCK for size in (*widths, k)):
             raise ValueError(f"its shards of {list(widths)} x {k} end inside a scale block of {FP8_BLOCK}")
         self.name, self.widths, self.per_row = name, list(widths), algorithm.per_row
-        self.weight = _Weight("", algorithm.format, dtype)
+        self.weight = _Weight("", algorithm.format, dtype, input_format)
 
     def tensors(self) -> dict[str, Tensor]:
         n, k = self.problem.n, self.problem.k
@@ -132,13 +141,11 @@ class Experts:
         shape: tuple[int, int, int],  # this rank's experts, the hidden size, and this rank's width
         dtype: torch.dtype,
         batch_invariant: bool,
+        input_format: str | None = None,
     ) -> None:
-        format = algorithm.format
-        self.name, self.problem = (
-            name,
-            MoeProblem(*shape, format, format, activation, dtype_name(dtype), batch_invariant),
-        )
-        self.up, self.down = _Weight("w13_", format, dtype), _Weight("w2_", format, dtype)
+        self.name, format = name, algorithm.format
+        self.problem = MoeProblem(*shape, format, format, activation, dtype_name(dtype), batch_invariant, input_format)
+        self.up, self.down = (_Weight(prefix, format, dtype, input_format) for prefix in ("w13_", "w2_"))
         self.local_ids: Tensor | None = None
 
     def tensors(self) -> dict[str, Tensor]:

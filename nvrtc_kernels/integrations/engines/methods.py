@@ -9,7 +9,7 @@ from torch import Tensor
 from .engine import Engine, require, wrap
 from .fp4 import take_small_calls
 from .layers import Experts, Linear
-from .policy import ALGORITHMS, EXPERT_ALGORITHMS, MIN_CAPABILITY, is_native, reason_to_leave
+from .policy import ALGORITHMS, EXPERT_ALGORITHMS, MIN_CAPABILITY, input_format, is_native, reason_to_leave
 
 LINEAR_PARAMETERS = "self layer input_size_per_partition output_partition_sizes input_size output_size params_dtype ..."
 EXPERT_PARAMETERS = "self layer num_experts hidden_size intermediate_size_per_partition params_dtype ..."
@@ -32,9 +32,13 @@ class _Method:
             layer.quant_method = self.theirs()
             layer.quant_method.create_weights(layer, *arguments, **extra)
             return
-        self.engine.say(f"serves {self.name} ({self.algorithm}) with 16-bit activations")
+        inputs = "FP8 activations in large batches" if self.ours.problem.input_format else "16-bit activations"
+        self.engine.say(f"serves {self.name} ({self.algorithm}) with {inputs}")
         for name, tensor in self.ours.tensors().items():
             layer.register_parameter(name, self._parameter(name, tensor, extra["weight_loader"]))
+
+    def _options(self) -> tuple[bool, str | None]:
+        return self.engine.is_deterministic(), input_format(self.engine, ALGORITHMS[self.algorithm])
 
     def _parameter(self, name: str, tensor: Tensor, loader: Any) -> Any:
         """Its class tells the engine's loader how to cut and fuse it."""
@@ -81,7 +85,7 @@ class LinearMethod(_Method):
         layer.logical_widths, layer.input_size_per_partition, layer.output_size_per_partition = widths, k, sum(widths)
         if ALGORITHMS[self.algorithm].format == "fp8_block":
             layer.weight_block_size = [128, 128]
-        arguments = self.name, ALGORITHMS[self.algorithm], widths, k, params_dtype, self.engine.is_deterministic()
+        arguments = self.name, ALGORITHMS[self.algorithm], widths, k, params_dtype, *self._options()
         self._create(layer, lambda: Linear(*arguments), k, widths, input_size, output_size, params_dtype, **extra)
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -107,7 +111,7 @@ class ExpertsMethod(_Method):
         **extra: Any,
     ) -> None:
         shape = num_experts, hidden_size, intermediate_size_per_partition
-        arguments = self.activation, shape, params_dtype, self.engine.is_deterministic()
+        arguments = self.activation, shape, params_dtype, *self._options()
         make = lambda: Experts(self.name, EXPERT_ALGORITHMS[self.algorithm], *arguments)  # noqa: E731
         self._create(layer, make, *shape, params_dtype, **extra)
 

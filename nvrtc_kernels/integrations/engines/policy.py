@@ -1,12 +1,15 @@
-"""Which ModelOpt layers we take from an engine."""
+"""Which ModelOpt layers we take from an engine, and which activations they get."""
 
 from dataclasses import dataclass
 
 import torch
 
 from ...jit.driver import current_target
+from ...ops.gemm.fp8 import beats_engines
+from ...quant.formats import FORMATS
+from ...quant.inputs import FP8
 from .engine import Engine
-from .switches import WEIGHT_ONLY, weight_only
+from .switches import FP8_ACTIVATIONS, WEIGHT_ONLY, fp8_activations, weight_only
 
 MIN_CAPABILITY = 75
 
@@ -39,6 +42,15 @@ def is_native(algorithm: Algorithm) -> bool:
     return bool(algorithm.activations) and capability() >= _NATIVE_FROM[algorithm.activations]
 
 
+def input_format(engine: Engine, algorithm: Algorithm) -> str | None:
+    """Of a layer that we take. Batch-invariant calls keep 16 bits in any case."""
+    if weight_only() or engine.is_deterministic() or engine.strict_switch():
+        return None
+    if beats_engines(FORMATS[algorithm.format], capability()):
+        return FP8
+    return FP8 if fp8_activations() and capability() >= _NATIVE_FROM["FP8"] else None
+
+
 def reason_to_leave(engine: Engine, name: str, served: dict[str, Algorithm], group_size: int = 16) -> str | None:
     """Why a layer with this quant_algo stays with the engine, whatever its shape."""
     accelerator = torch.accelerator.current_accelerator()
@@ -50,12 +62,16 @@ def reason_to_leave(engine: Engine, name: str, served: dict[str, Algorithm], gro
         return f"its group_size is {group_size}, not 16"
     if algorithm.activations and (switch := engine.strict_switch()):
         return f"{switch} forbids 16-bit activations in place of its {algorithm.activations} ones"
-    if is_native(algorithm) and not weight_only():
-        return (
-            f"this GPU multiplies {algorithm.activations} activations natively, which is faster in prefill "
-            f"({WEIGHT_ONLY}=1 takes it anyway)"
-        )
-    return None
+    if not is_native(algorithm) or weight_only():
+        return None
+    measured = algorithm.activations == "FP8" and capability() == 90
+    if measured and input_format(engine, algorithm):
+        return None
+    switch = FP8_ACTIVATIONS if measured and not engine.is_deterministic() else WEIGHT_ONLY
+    return (
+        f"this GPU multiplies {algorithm.activations} activations natively, and {engine.name}'s kernels for them are "
+        f"faster in prefill ({switch}=1 takes it anyway)"
+    )
 
 
 def reason_to_leave_experts(unsupported: dict[str, object]) -> str | None:

@@ -1,12 +1,12 @@
 """Turns the parts on."""
 
 from ..engines.engine import require
-from ..engines.switches import weight_only
+from ..engines.switches import check_switches
 from .settings import SGLANG
 
 
 def plug_in(parts: set[str]) -> None:
-    weight_only()  # a bad value fails now
+    check_switches()
     with SGLANG.plugging_in():
         require("sglang.srt.runtime_context:get_exec")
         if parts & {"linear", "moe"}:

@@ -5,16 +5,16 @@ from functools import partial
 
 from ... import __version__
 from ..engines.engine import require
-from ..engines.switches import ENABLE, WEIGHT_ONLY, weight_only
+from ..engines.switches import ENABLE, FP8_ACTIVATIONS, WEIGHT_ONLY, check_switches
 from .settings import VLLM
 
 
 def plug_in(parts: set[str]) -> None:
-    weight_only()  # a bad value fails now
+    check_switches()
     with VLLM.plugging_in():
         require("vllm.envs:VLLM_BATCH_INVARIANT")
         # These key vLLM's compiled graphs, which would otherwise outlive a change of our switches or of our release.
-        for name in (ENABLE, WEIGHT_ONLY):
+        for name in (ENABLE, WEIGHT_ONLY, FP8_ACTIVATIONS):
             require("vllm.envs:environment_variables")[name] = partial(_cache_factor, name)
         if parts & {"linear", "moe"}:
             from . import quantization

@@ -102,11 +102,11 @@ def _wgmma_candidates(problem: LinearProblem, target: Target, rows: int) -> Iter
 def _wgmma_options(problem: LinearProblem, target: Target) -> list[list[Wgmma]]:
     """Each tile that fits, with one CTA per SM, two, and so on."""
     families: list[list[Wgmma]] = []
-    for warpgroups, tokens in product((1, 2, 3, 4), (48, 64, 96, 128, 160, 192, 256)):
+    for warpgroups, tokens in product((1, 2, 3, 4), (48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)):
         # A deep stage spares instructions. Only many 16-bit tokens leave no room for it.
         depth = 1 if tokens > 128 and not problem.input_format and not problem.promotion_k else 2
         tile = Wgmma(warpgroups, tokens, depth=depth)
-        if warpgroups <= 2 and tokens <= 128:
+        if warpgroups <= 3:
             families += [[replace(tile, split_k=each, ctas_per_sm=i) for i in (1, 2)] for each in (1, 2, 3, 4, 6, 8)]
         # Sharing x saves power, which is what limits large calls.
         tile = replace(tile, persistent=True, multicast=warpgroups == 2 and tokens > 128 and target.sms > 1)

@@ -117,6 +117,8 @@ class Wgmma(LinearTiling):
         registers = self._moved_registers(problem) or register_budget(self.ctas_per_sm * (4 * self.warpgroups + 1))
         return (
             self._registers(problem) <= registers
+            # ptxas wants one wgmma's operands to fit in the registers that a thread starts with.
+            and self.tokens // 2 + 32 <= register_budget(4 * self.warpgroups + 4)
             and self._stages(problem, target) >= 3
             and self._shared_bytes(problem, target) <= shared_budget(target, self.ctas_per_sm)
             and self.split_k <= self._steps(problem)

@@ -3,9 +3,10 @@
 A format is an entry of FORMATS, a module of this package with its codec, and a decoder in templates/gemm/formats.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
+from math import gcd
 
 # Weights are packed in tiles of TILE_N rows by TILE_K columns; layout.py describes a tile's bytes.
 TILE_N = 16
@@ -124,7 +125,7 @@ def _integers(bits: int) -> Iterator[Format]:
             )
 
 
-def block_format_name(rows: int, columns: int) -> str:
+def _block_format_name(rows: int, columns: int) -> str:
     return "fp8_block" if rows == columns == FP8_BLOCK else f"fp8_block_{rows}x{columns}"
 
 
@@ -132,7 +133,7 @@ def _fp8_blocks() -> Iterator[Format]:
     """The coarsest come first."""
     for columns, rows in product(FP8_BLOCKS, FP8_BLOCKS):
         yield Format(
-            block_format_name(rows, columns),
+            _block_format_name(rows, columns),
             8,
             "fp8",
             (rows, columns),
@@ -169,6 +170,12 @@ def get_format(name: str, k: int | None = None) -> Format:
         raise ValueError(f"unknown format {name!r}; known: {FORMAT_NAMES}")
     format = _BY_NAME[name]
     return FORMATS[format.whole_row] if format.whole_row and k == format.group else format
+
+
+def refined(format: Format, rows: Iterable[int], columns: Iterable[int]) -> Format:
+    """The block FP8 format with the largest blocks that divide these numbers, or else the smallest."""
+    sides = (gcd(side, *places) for side, places in zip(format.block, (rows, columns), strict=True))
+    return FORMATS[_block_format_name(*(max(side, min(FP8_BLOCKS)) for side in sides))]
 
 
 def check_dtype(dtype: str) -> None:

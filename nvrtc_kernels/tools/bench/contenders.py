@@ -12,7 +12,7 @@ from ...ops.linear.op import linear
 from ...quant.formats.codec import Checkpoint
 from ...quant.packed import TORCH_DTYPES, PackedWeight, dequantize, pack_weight
 from ...quant.quantize import quantized
-from . import humming
+from . import humming, vllm_fp8
 from .timing import copies_for
 
 Layer = Callable[[Tensor], Tensor]
@@ -23,7 +23,8 @@ class Workload:
         self.n, self.k = n, k = problem.n, problem.k
         self.dtype = dtype = TORCH_DTYPES[problem.dtype]
         self.stored = quantized(torch.randn(n, k, dtype=dtype, device="cuda").mul_(k**-0.5), problem.spec)
-        self.nbytes, self.packed = stored_bytes(self.stored), packed(self.stored, dtype)
+        self.input_format = problem.input_format
+        self.nbytes, self.packed = stored_bytes(self.stored), packed(self.stored, dtype, self.input_format)
         self.dense = dequantize(self.packed)
 
     def inputs(self, rows: int) -> tuple[Tensor, Tensor]:
@@ -37,6 +38,16 @@ class Workload:
     def ours(self, batch_invariant: bool) -> list[Layer]:
         return [partial(linear, w=w, batch_invariant=batch_invariant) for w in self.copies()]
 
+    def contenders(self, batch_invariant: bool) -> dict[str, list[list[Layer]]]:
+        """Each one's ways to launch, of which the fastest counts."""
+        found = {"ours": [self.ours(batch_invariant)], "cublas": [self.cublas()], "humming": self.humming()}
+        if self.input_format:
+            count, plain = copies_for(self.nbytes), packed(self.stored, self.dtype)
+            found["ours, 16 bits"] = [[partial(linear, w=copy.deepcopy(plain)) for _ in range(count)]]
+            if self.dtype == torch.bfloat16:  # DeepGEMM gives no other
+                found |= {name: [layers] for name, layers in vllm_fp8.peers(self.stored, count).items()}
+        return {name: ways for name, ways in found.items() if ways}
+
     def cublas(self) -> list[Layer]:
         """On unquantised 16-bit weights."""
         copies = (self.dense.to(self.dtype) for _ in range(copies_for(2 * self.n * self.k)))
@@ -44,9 +55,9 @@ class Workload:
 
     def humming(self) -> list[list[Layer]]:
         """With and without PDL; empty if Humming is absent or is not compared on this format."""
-        if not humming.serves(self.stored.format):
+        if not humming.serves(self.stored.format, fp8 := bool(self.input_format)):
             return []
-        twins = humming.layers(self.stored, self.dtype, copies_for(self.nbytes))
+        twins = humming.layers(self.stored, self.dtype, copies_for(self.nbytes), fp8=fp8)
         return [[humming.dense(twin, pdl) for twin in twins] for pdl in (False, True)]
 
 
@@ -56,8 +67,10 @@ def stored_bytes(stored: Checkpoint) -> int:
     return stored.weight.nbytes + stored.weight_scale.nbytes + zero_points
 
 
-def packed(stored: Checkpoint, dtype: torch.dtype) -> PackedWeight:
-    return pack_weight(*stored.tensors(), stored.format.name, dtype=dtype, zero_point=stored.zero_point)
+def packed(stored: Checkpoint, dtype: torch.dtype, input_format: str | None = None) -> PackedWeight:
+    return pack_weight(
+        *stored.tensors(), stored.format.name, dtype=dtype, zero_point=stored.zero_point, input_format=input_format
+    )
 
 
 def relative_error(y: Tensor, exact: Tensor) -> float:

@@ -14,15 +14,16 @@ from ...quant.formats import Format
 from ...quant.formats.codec import Checkpoint, nibbles
 
 _COMPARED = {"nvfp4", "fp8"} | {f"int4_g{group}{kind}" for group in (32, 64, 128) for kind in ("", "_zp")}
+_COMPARED_WITH_FP8 = {"mxfp4", "int4_g128"}
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
-def serves(format: Format) -> bool:
-    """Whether Humming is installed, and is compared on this format."""
-    return format.name in _COMPARED and importlib.util.find_spec("humming") is not None
+def serves(format: Format, fp8: bool = False) -> bool:
+    """Whether Humming is installed, and is compared on this format, with FP8 activations or with 16-bit ones."""
+    return format.name in (_COMPARED_WITH_FP8 if fp8 else _COMPARED) and importlib.util.find_spec("humming") is not None
 
 
-def layers(stored: Checkpoint, dtype: torch.dtype, copies: int, pad_n: int = 256) -> list[Any]:
+def layers(stored: Checkpoint, dtype: torch.dtype, copies: int, pad_n: int = 256, fp8: bool = False) -> list[Any]:
     """Copies of a weight or of a stack."""
     from humming.layer import HummingLayer
 
@@ -32,6 +33,7 @@ def layers(stored: Checkpoint, dtype: torch.dtype, copies: int, pad_n: int = 256
         shape_k=stored.shape[-1],
         num_experts=stored.shape[0] if len(stored.shape) == 3 else None,
         weight_config=config,
+        input_config={"dtype": "float8e4m3", "group_size": 0} if fp8 else None,
         torch_dtype=dtype,
         pad_n_to_multiple=pad_n,
         pad_k_to_multiple=128,
@@ -46,13 +48,13 @@ def layers(stored: Checkpoint, dtype: torch.dtype, copies: int, pad_n: int = 256
 
 
 def _as_checkpoint(stored: Checkpoint) -> tuple[dict[str, object], dict[str, Tensor]]:
-    """The config and the tensors of a ModelOpt, FP8, GPTQ or AWQ checkpoint."""
+    """The config and the tensors of a ModelOpt, FP8, MXFP4, GPTQ or AWQ checkpoint."""
     weight, scale, global_scale = stored.tensors()
     if global_scale is not None:
         tensors = {"weight": weight, "weight_scale": scale, "weight_scale_2": global_scale}
         return {"quant_method": "modelopt", "quant_algo": "nvfp4"}, tensors
-    if stored.format.name == "fp8":
-        return {"quant_method": "fp8"}, {"weight": weight, "weight_scale": scale}
+    if stored.format.name in ("fp8", "mxfp4"):
+        return {"quant_method": stored.format.name}, {"weight": weight, "weight_scale": scale}
     config: dict[str, object] = {"bits": 4, "group_size": stored.format.group}
     if stored.zero_point is None:
         tensors = {"qweight": weight.view(torch.int32).mT, "scales": scale.mT}

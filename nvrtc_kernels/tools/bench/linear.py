@@ -12,8 +12,8 @@ from .contenders import Layer, Workload, relative_error
 from .floor import floor_us
 from .timing import Call, graph_us, host_us
 
-# Several times what any of the libraries' rounding explains.
-_WORST_ERROR = 2e-2
+# Well above what any of the libraries' rounding explains, by input_format.
+_WORST_ERROR = {None: 2e-2, "fp8": 8e-2}
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,7 @@ def measure(
     """Checks, then times, every contender at each number of rows."""
     torch.manual_seed(0)
     work = Workload(problem)
-    contenders = {"ours": [work.ours(problem.batch_invariant)], "cublas": [work.cublas()], "humming": work.humming()}
-    contenders = {name: ways for name, ways in contenders.items() if ways}
+    contenders = work.contenders(problem.batch_invariant)
     between = partial(torch.zeros(4096, dtype=work.dtype, device="cuda").add_, 1)
     floor, interleaved_floor = floor_us(work.nbytes), floor_us(work.nbytes, between) if interleaved else None
     for m in rows:
@@ -58,7 +57,7 @@ def measure(
             cell.interleaved_us["floor"] = interleaved_floor
         for name, ways in contenders.items():
             errors = [relative_error(layers[-1](x), exact) for layers in ways]
-            if not all(error < _WORST_ERROR for error in errors):
+            if not all(error < _WORST_ERROR[problem.input_format] for error in errors):
                 raise KernelError(f"{name} is wrong for {problem} at {m} rows: relative errors {errors}")
             cell.errors[name] = max(errors)
             cell.us[name] = min(time_layers(layers, x) for layers in ways)

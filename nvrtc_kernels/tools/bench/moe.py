@@ -13,12 +13,13 @@ from .floor import floor_us
 from .moe_contenders import Workload
 from .timing import graph_us, host_us
 
-# Several times what any of the libraries' rounding explains.
-_WORST_ERROR = 3e-2
+# Well above what any of the libraries' rounding explains, by input_format.
+_WORST_ERROR = {None: 3e-2, "fp8": 0.12}
 # The layers that `bench` times by name, each with the number of experts that a token chooses.
 MODELS = {
     "nemotron-3-super": (MoeProblem(512, 1024, 2688, "nvfp4", "nvfp4", "relu2"), 22),
     "qwen3-30b-a3b": (MoeProblem(128, 2048, 768, "nvfp4", "nvfp4", "swiglu"), 8),
+    "deepseek-v3": (MoeProblem(32, 7168, 2048, "nvfp4", "nvfp4", "swiglu"), 8),  # one rank's experts of eight
 }
 
 
@@ -59,7 +60,7 @@ def measure(
             cell.interleaved_us["floor"] = floor_us(batch.touched_bytes, between)
         for name, ways in contenders.items():
             errors = [relative_error(calls[-1](), exact) for calls in ways]
-            if not all(error < _WORST_ERROR for error in errors):
+            if not all(error < _WORST_ERROR[problem.input_format] for error in errors):
                 raise KernelError(f"{name} is wrong for {problem} at {tokens} tokens: relative errors {errors}")
             cell.errors[name] = max(errors)
             cell.us[name] = min(time(calls) for calls in ways)

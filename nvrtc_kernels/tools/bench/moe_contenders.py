@@ -47,7 +47,7 @@ class Workload:
         self.dtype = TORCH_DTYPES[problem.dtype]
         self.stored = self._random_stack(problem.up), self._random_stack(problem.down)
         self.nbytes = sum(map(stored_bytes, self.stored))
-        first = [packed(stack, self.dtype) for stack in self.stored]
+        first = [packed(stack, self.dtype, problem.input_format) for stack in self.stored]
         count = 1 if self.nbytes >= ROTATED_BYTES else min(copies_for(self.nbytes), _MOST_CALLS)
         self.copies: list[list[PackedWeight]] = [first, *(copy.deepcopy(first) for _ in range(count - 1))]
 

@@ -14,10 +14,11 @@ from ...errors import KernelError
 from ...jit import compiler, driver, settings
 from ...jit.gate import Gate
 from ...ops.attention import plan as attention
+from ...ops.gemm import fp8
 from ...ops.mm_fp4 import plan as mm_fp4
 from .report import DONE, Result, Trial
 
-GATES = mm_fp4.GATE, attention.GATE
+GATES = mm_fp4.GATE, attention.GATE, fp8.GATE
 CHILD = sys.executable, "-m", f"{__package__}.child"
 DEFAULT_SECONDS = 300.0
 MAX_SECONDS = 86_400
@@ -64,7 +65,7 @@ def _record(gate: Gate, device: int, passed: bool) -> None:
 
 def _try(op: str, device: int, seconds: float) -> tuple[str, list[Result]]:
     """Why the trial failed, or nothing; and the comparisons that ended."""
-    env = os.environ | {"NVRTC_KERNELS_JIT": "1", "NVRTC_KERNELS_RECORD": ""}
+    env = os.environ | {"NVRTC_KERNELS_JIT": "1", "NVRTC_KERNELS_RECORD": "", "NVRTC_KERNELS_UNVALIDATED": op}
     # A process stuck in the driver may outlive its kill, and would keep a pipe open.
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as log:
         child = subprocess.Popen([*CHILD, op, str(device)], stdin=subprocess.DEVNULL, stdout=out, stderr=log, env=env)
