@@ -14,6 +14,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import nvrtc_kernels.integrations.transformers  # noqa: F401
 
 
+def text_windows(tokenizer: str, count: int) -> torch.Tensor:
+    text = "\n".join(topics[name] for name in sorted(topics))
+    ids = AutoTokenizer.from_pretrained(tokenizer)(text, return_tensors="pt", verbose=False).input_ids[0]
+    return ids[: len(ids) // 1024 * 1024].view(-1, 1024)[:count]
+
+
 @torch.no_grad()
 def perplexity(name: str, windows: torch.Tensor, **options: object) -> float:
     model = AutoModelForCausalLM.from_pretrained(name, use_kernels=False, **options)
@@ -29,9 +35,7 @@ if __name__ == "__main__":
     parser.add_argument("--dtype", default="bfloat16")
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    text = "\n".join(topics[name] for name in sorted(topics))
-    ids = AutoTokenizer.from_pretrained(options.checkpoint)(text, return_tensors="pt", verbose=False).input_ids[0]
-    windows = ids[: len(ids) // 1024 * 1024].view(-1, 1024)[: options.windows]
+    windows = text_windows(options.checkpoint, options.windows)
     place = {"dtype": options.dtype, "device_map": device}
     ours = {
         attention: perplexity(options.checkpoint, windows, attn_implementation=attention, **place)

@@ -14,7 +14,15 @@ from nvrtc_kernels.jit.request import Request
 from nvrtc_kernels.jit.target import SHARED_BYTES, Target, gpu_target
 from nvrtc_kernels.jit.upkeep import resources
 from nvrtc_kernels.ops.hardware import register_budget
-from nvrtc_kernels.ops.moe.plan import MAX_TOKENS, MAX_TOP_K, all_plans, choose_plan, programs, tokens_per_pass
+from nvrtc_kernels.ops.moe.plan import (
+    MAX_TOKENS,
+    MAX_TOP_K,
+    all_plans,
+    choose_plan,
+    programs,
+    tokens_per_pass,
+    wants_fp8,
+)
 from nvrtc_kernels.ops.moe.problem import MoeProblem
 from tests.ops.linear.test_plans import FAMILIES, targets
 from tests.support.oracle import FORMATS, k_for
@@ -46,6 +54,15 @@ def test_every_call_gets_kernels_that_prewarm_builds(problem, target, tokens, to
     assert all(program in built for program in plan.programs(problem, target)) and len(built) <= 13
     assert all(program.shared_bytes <= target.shared_bytes and program.threads <= 1024 for program in built)
     assert plan.up.tokens == plan.down.tokens
+
+
+@given(problems.filter(lambda p: p.up.spec.takes_fp8 and p.down.spec.takes_fp8), targets, token_counts, top_ks)
+def test_prewarm_covers_fp8_activations_whether_or_not_their_gate_opens(plain, target, tokens, top_k):
+    problem = replace(plain, input_format="fp8")
+    built, tokens = programs(problem, target), tokens_per_pass(problem, tokens, top_k)
+    for served in {plain, problem if wants_fp8(problem, tokens, top_k) and target.has.fp8_mma else plain}:
+        assert all(each in built for each in choose_plan(served, target, tokens, top_k).programs(problem, target))
+    assert all(program.shared_bytes <= target.shared_bytes and program.threads <= 1024 for program in built)
 
 
 @given(problems, targets)
@@ -107,7 +124,21 @@ def test_default_plans_build_without_spills(build):
     problem = MoeProblem(128, 2048, 768, up, up, "swiglu", "fp16" if arch == "sm_75" else "bf16")
     if down:
         problem = MoeProblem(512, k_for(up, 2720), k_for(*down, 672), up, *down, "relu2", "fp16")
-    for program in programs(problem, target):
+    assert_build_well(programs(problem, target))
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "width"),
+    [("sm_90a", "fp8_block", 768), ("sm_90a", "nvfp4", 672), ("sm_89", "fp8_block", 672), ("sm_120a", "fp8", 768)],
+)
+def test_plans_for_fp8_activations_build_without_spills(arch, format, width):
+    problem = MoeProblem(128, 2048, width, format, format, input_format="fp8")
+    target = Target(arch, FAMILIES[arch], SHARED_BYTES[arch])
+    assert_build_well(choose_plan(problem, target, 4096, 8).programs(problem, target))
+
+
+def assert_build_well(programs):
+    for program in programs:
         built = Slot(program).obtain()[0]
         used = resources(built.metadata)
         assert built.image.startswith(b"\x7fELF") and used["spill_bytes"] == 0, program.params
