@@ -17,7 +17,9 @@ from .wgmma import Wgmma
 SKINNY_TOKENS = (8, 16, 32)
 # A layer's wide kernels are the best ones for these numbers of rows, each only if it beats the kernels before it
 # by the factor given: the sizes in between get their own just to level a cliff. A call takes the cheapest kernel.
-_PROBES = dict.fromkeys((4096, 1024, 512, 256, 128, 64), 1.03) | dict.fromkeys((640, 384, 288, 192, 160, 96, 48), 1.08)
+_PROBES = dict.fromkeys((4096, 1024, 512, 256, 128, 64), 1.03)
+_PROBES |= dict.fromkeys((96, 192, 48, 384, 160, 80, 640, 288, 224), 1.07)
+_MOST_WIDE_KERNELS = 12
 
 
 def candidates(problem: LinearProblem, target: Target, bucket: int) -> Iterator[LinearTiling]:
@@ -62,7 +64,7 @@ def wide_kernels(problem: LinearProblem, target: Target) -> list[LinearTiling]:
             raise no_room(target)
         if all(gain * cost(best) < cost(kernel) for kernel in kernels):
             kernels.append(best)
-    return kernels
+    return kernels[:_MOST_WIDE_KERNELS]
 
 
 def _skinny_candidates(problem: LinearProblem, target: Target, tokens: int) -> Iterator[Skinny]:
@@ -93,8 +95,8 @@ def _wgmma_candidates(problem: LinearProblem, target: Target, rows: int) -> Iter
         tiling = by_occupancy[0]
         if tiling.tokens < 2 * max(rows, 64) and (tiling.tokens > 48 or rows <= 48):
             wanted = ctas_on_busiest_sm(tiling.work_tiles(problem, rows), tiling.split_k, target)
-            if tiling.warpgroups == 1 and tiling.tokens <= 128:
-                wanted = max(wanted, 2)  # room for the next launch to start in
+            if tiling.warpgroups == 1 and tiling.tokens <= 128 and not problem.input_format:
+                wanted = max(wanted, 2)  # room for the next launch to start in; after a quantiser, CTAs would crowd
             yield by_occupancy[:wanted][-1]
 
 
@@ -102,10 +104,8 @@ def _wgmma_candidates(problem: LinearProblem, target: Target, rows: int) -> Iter
 def _wgmma_options(problem: LinearProblem, target: Target) -> list[list[Wgmma]]:
     """Each tile that fits, with one CTA per SM, two, and so on."""
     families: list[list[Wgmma]] = []
-    for warpgroups, tokens in product((1, 2, 3, 4), (48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)):
-        # A deep stage spares instructions. Only many 16-bit tokens leave no room for it.
-        depth = 1 if tokens > 128 and not problem.input_format and not problem.promotion_k else 2
-        tile = Wgmma(warpgroups, tokens, depth=depth)
+    for warpgroups, tokens in product((1, 2, 3, 4), (48, 64, 80, 96, 128, 160, 176, 192, 224, 256)):
+        tile = Wgmma(warpgroups, tokens)
         if warpgroups <= 3:
             families += [[replace(tile, split_k=each, ctas_per_sm=i) for i in (1, 2)] for each in (1, 2, 3, 4, 6, 8)]
         # Sharing x saves power, which is what limits large calls.
@@ -113,5 +113,6 @@ def _wgmma_options(problem: LinearProblem, target: Target) -> list[list[Wgmma]]:
         families.append([tile])
         if problem.transposes and tokens % (64 * warpgroups) == 0:
             families += [[replace(tile, transposed_rows=each)] for each in (64, 128) if warpgroups <= 2]
-    options = (list(takewhile(lambda tiling: tiling.fits(problem, target), family)) for family in families)
+    deepened = ([tiling.deepened(problem, target) for tiling in family] for family in families)
+    options = (list(takewhile(lambda tiling: tiling.fits(problem, target), family)) for family in deepened)
     return [by_occupancy for by_occupancy in options if by_occupancy]

@@ -17,20 +17,21 @@ class _Rates(NamedTuple):
     """Nanoseconds of a warpgroup's mainloop for 128 values of k, fitted to timings on an H200."""
 
     per_token: float  # of its MMAs
-    decoding: float
-    latency: float  # which other CTAs on the SM hide
+    decoding: float = 0
+    latency: float = 0  # which other CTAs on the SM hide
+    promotion: float = 0  # per token, which other warpgroups on the SM hide
 
 
 # By whether the activations are FP8, whether the mainloop promotes, and whether the weights need decoding.
 _RATES = {
-    (False, False, True): _Rates(2.01, 54, 55),
-    (False, True, True): _Rates(1.96, 38, 185),
-    (True, False, False): _Rates(1.33, 0, 0),
-    (True, True, False): _Rates(1.57, 0, 110),
-    (True, False, True): _Rates(0.96, 111, 141),
-    (True, True, True): _Rates(1.22, 14, 189),
+    (False, False, True): _Rates(1.73, 55, 66),
+    (False, True, True): _Rates(1.77, 89, 76, 0.72),
+    (True, False, False): _Rates(0.96),
+    (True, True, False): _Rates(1.54, 0, 42, 0.44),
+    (True, False, True): _Rates(0.77, 124, 80),
+    (True, True, True): _Rates(1.11, 73, 18, 0.57),
 }
-_TRANSPOSED_RATES = _Rates(1.26, 0, 102)
+_TRANSPOSED_RATES = {64: _Rates(1.64, 0, 16, 0.33), 128: _Rates(1.18, 0, 0, 0.43)}
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ class Wgmma(LinearTiling):
 
     def schedules(self) -> tuple[LinearTiling, ...]:
         return (self, replace(self, streams=True)) if self.persistent else (self,)
+
+    def deepened(self, problem: LinearProblem, target: Target) -> "Wgmma":
+        """Stages of two k-blocks spare instructions, and scales need them. Otherwise they pay only if four fit."""
+        deep = replace(self, depth=2)
+        pays = self.tokens <= 128 and deep._stages(problem, target) >= 4
+        return deep if pays or problem.input_format or problem.promotion_k else self
 
     def _steps(self, problem: LinearProblem) -> int:
         return ceil_div(problem.k_blocks, self.depth)
@@ -162,29 +169,32 @@ class Wgmma(LinearTiling):
     def cost(self, problem: LinearProblem, target: Target, size: int) -> float:
         """About nanoseconds."""
         rates = _RATES[bool(problem.input_format), bool(problem.promotion_k), not problem.has_plain_operands]
-        rates = _TRANSPOSED_RATES if self.transposed_rows else rates
-        area, ctas = (
-            self.tiles * self.tokens / 4,
-            ctas_on_busiest_sm(self.grid(problem, target, size), self.split_k, target),
-        )
-        together = min(ctas, self.ctas_per_sm)
-        x_bytes = self.tokens * (128 if problem.input_format else 256) / (1 + self.multicast)
-        arithmetic = rates.per_token * area + rates.decoding * self.warpgroups + rates.latency / together
-        step = _overlapped(arithmetic, 18 + 0.008 * self.tiles * problem.spec.stage_bytes + 0.0081 * x_bytes)
+        rates = _TRANSPOSED_RATES.get(self.transposed_rows, rates)
+        ctas = ctas_on_busiest_sm(self.grid(problem, target, size), self.split_k, target)
+        area, together = self.tiles * self.tokens / 4, min(ctas, self.ctas_per_sm)
+        exposed = rates.latency + rates.promotion * area * (self.warpgroups == 1)
+        arithmetic = rates.per_token * area + rates.decoding * self.warpgroups + exposed / together
+        weight_bytes = 2 * self.tiles * problem.spec.stage_bytes
+        step = _overlapped(arithmetic, 28 + 0.0113 * weight_bytes)
+        work_tiles, workers = self.work_tiles(problem, size), self._workers(problem, target, size)
         if self.persistent:
-            work_tiles, workers = self.work_tiles(problem, size), self._workers(problem, target, size)
             shares = self.streams and work_tiles % workers
             tiles = ctas * (work_tiles / workers if shares else ceil_div(work_tiles, workers))
-            ends = ceil_div(work_tiles, workers) * (440 + 5.6 * area)
-            ends += 3400 + 3.35 * area * together * ceil_div(workers, work_tiles) if shares else 0
+            ends = 2430 + 630 * self.multicast + 4.8 * area * ceil_div(work_tiles, workers)
+            ends += 1640 + area * (5.1 + 2 * ceil_div(workers, work_tiles)) if shares else 0
         else:
-            tiles, ends = ctas, ceil_div(ctas, self.ctas_per_sm) * (2440 + 4.8 * area + 100 * self.split_k)
-        # Weights that several blocks of tokens read come from memory more slowly.
-        memory = problem.n * problem.k * problem.spec.bits / 8 * (0.00034 if size > self.tokens else 0.00021)
+            reduction = 146 * (self.split_k > 1) + 99 * self.split_k + 400 * bool(problem.input_format)
+            tiles, ends = ctas, 400 + ceil_div(ctas, self.ctas_per_sm) * (1680 + 7.9 * area * together + reduction)
+        if problem.input_format:  # CTAs wait for the SMs that the quantiser holds
+            ends += 1640 * min(1, self.grid(problem, target, size) / target.sms)
         steps = ceil_div(self._steps(problem), self.split_k) * self.depth / 2
-        return 300 + _overlapped(tiles * steps * step, memory) + ends
+        x_bytes = self.tokens * (128 if problem.input_format else 256)
+        l2 = 4.6e-5 * work_tiles * steps * (weight_bytes * (1 + self.multicast) + x_bytes)
+        # Weights that several blocks of tokens read come from memory more slowly.
+        memory = problem.n * problem.k * problem.spec.bits / 8 * (2.86e-4 if size > self.tokens else 2.22e-4)
+        return _overlapped(tiles * steps * step, memory, l2) + ends
 
 
-def _overlapped(first: float, second: float) -> float:
-    """Two kinds of work that run side by side still hinder each other."""
-    return float((first**3 + second**3) ** (1 / 3))
+def _overlapped(*times: float) -> float:
+    """Kinds of work that run side by side still hinder each other."""
+    return float(sum(time**3 for time in times) ** (1 / 3))

@@ -75,10 +75,10 @@ def tokens_per_pass(problem: MoeProblem, tokens: int, top_k: int) -> int:
 
 
 def wants_fp8(problem: MoeProblem, tokens: int, top_k: int) -> bool:
-    """On the CPU, and on a GPU that has FP8 MMAs. Only many routes repay the decoding of four bits to FP8."""
+    """On the CPU, and on a GPU that has FP8 MMAs. Only many routes repay the quantisers, and four bits need more."""
     if not problem.input_format or problem.batch_invariant or tokens <= FEW_ROWS:
         return False
-    least_load = _SKINNY_LOAD if problem.up.spec.bits == problem.down.spec.bits == 8 else 128
+    least_load = 40 if problem.up.spec.bits == problem.down.spec.bits == 8 else 128
     return tokens * top_k > least_load * problem.experts
 
 

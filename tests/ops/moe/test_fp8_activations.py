@@ -38,7 +38,7 @@ def test_matches_fp64_of_the_quantised_operands(case, device):
     dtype, experts = (torch.bfloat16, torch.float16)[LAYERS.index(case) % 2], 12 if device == "cuda" else 3
     layer = random_experts(experts, k_for(formats[0], hidden), width, formats, activation, device)
     packed = layer.pack(dtype, input_format="fp8")
-    for load in (130, 500) if "4" in formats[0][:5] else (25, 130, 500)[: 3 if device == "cuda" else 1]:
+    for load in (130, 500) if "4" in formats[0][:5] else (44, 130, 500)[: 3 if device == "cuda" else 1]:
         x = torch.randn(load * experts // 2, packed[0].shape[2], dtype=dtype, device=device)
         x *= torch.rand(len(x), 1, device=device) + 0.25
         ids, weights = random_routes(len(x), 2, experts, device, absent=0.1)
