@@ -31,7 +31,7 @@ lint: $(VENV)/.ready
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-# Takes every figure, and writes them into the docs. It needs the peers: pip install humming-kernels fa3-fwd
+# Takes every figure, and writes them into the docs. It needs the peers: pip install humming-kernels fa3-fwd vllm
 bench: $(VENV)/.ready
 	$(BIN)/python benchmarks/measure.py
 	$(BIN)/python benchmarks/tables.py

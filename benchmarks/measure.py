@@ -1,6 +1,6 @@
 """The runs behind docs/performance.md. This writes results.json, which tables.py turns into the docs' tables.
 
-It needs a Hopper card of 80 GB to itself, Humming, FlashAttention-3 and transformers.
+It needs a Hopper card of 80 GB to itself, Humming, FlashAttention-3, transformers and vLLM.
 """
 
 import argparse
@@ -25,25 +25,26 @@ from nvrtc_kernels.tools.validation.run import versions
 RESULTS = Path(__file__).with_name("results.json")
 NINE = "34816x5120,5120x17408,248320x5120"
 FOUR = "34816x5120,5120x17408,6144x4096,4096x4096"
-NATIVE = {
+LINEAR = {
     "decode": f"--shape {NINE},6144x4096,4096x4096 --interleaved",
     "fp8": "--format fp8 --shape 34816x5120,5120x17408,4640x4096",
     "fp16": f"--shape {NINE} --dtype fp16",
-    "host": "--shape 4096x4096 --rows 1 --host",
     "wide": f"--format nvfp4,fp8 --shape {FOUR} --rows 1,16,17,32,64,128,256,1024,4096",
     "between": f"--shape {FOUR} --rows 48,96,192,384,640,1536",
     "invariant": "--shape 34816x5120,4096x4096 --rows 64,256,4096 --batch-invariant",
     "formats": "--format fp8_block,mxfp4,mxfp8 --shape 34816x5120 --rows 1,16,256,4096",
-    "mm_fp4": "--op mm_fp4",
     "mm_fp4 wide": "--op mm_fp4 --shape 34816x5120,5120x17408 --rows 256,4096",
+}
+NATIVE = {
+    "host": "--shape 4096x4096 --rows 1 --host",
+    "mm_fp4": "--op mm_fp4",
     "moe": "--op moe",
     "moe invariant": "--op moe --rows 256,4096 --batch-invariant",
     "prefill": "--op attention --case prefill,long-prefill,corners",
     "attention decode": "--op attention --case decode --host",
 }
+PORTABLE_LINEAR = {"portable decode": f"--shape {NINE}", "portable wide": f"--shape {FOUR} --rows 4096"}
 PORTABLE = {
-    "portable decode": f"--shape {NINE}",
-    "portable wide": f"--shape {FOUR} --rows 4096",
     "portable moe": "--op moe --rows 16,4096",
     "portable attention": "--op attention --case prefill,decode",
 }
@@ -54,6 +55,13 @@ INTEGERS = {
     "int4 moe": "--op moe --format int4",
 }
 PORTABLE_INTEGERS = {"int4 portable": f"--format int4,int4_g128_zp --shape {THREE} --rows 1,16"}
+FP8_EXPERTS = "--op moe --format fp8_block --case qwen3-30b-a3b,deepseek-v3 --rows 256,1024,4096"
+FP8_INPUTS = {
+    "a8": f"--input-format fp8 --format fp8_block,fp8 --shape {THREE} --rows 64,128,256,4096",
+    "a8 four bits": f"--input-format fp8 --format nvfp4,mxfp4,int4 --shape {THREE} --rows 4096",
+    "a8 moe": f"--input-format fp8 {FP8_EXPERTS}",
+    "a8 moe plain": FP8_EXPERTS,
+}
 Section = Callable[[], object]
 
 
@@ -89,12 +97,17 @@ MAIN_STAGES: list[Stage] = [
     ({}, {"model speed": script("whole_model", "speed")}),
     ({}, {"model memory": script("whole_model", "memory")}),
 ]
+LINEAR_STAGES: list[Stage] = [
+    ({}, {"linear machine": partial(machine, "humming-kernels")} | benches(LINEAR)),
+    (AS_AMPERE, benches(PORTABLE_LINEAR)),
+]
+FP8_STAGES: list[Stage] = [({}, {"a8 machine": partial(machine, "humming-kernels", "vllm")} | benches(FP8_INPUTS))]
 INTEGER_STAGES: list[Stage] = [
     ({}, {"int4 machine": partial(machine, "humming-kernels")} | benches(INTEGERS)),
     (AS_AMPERE, benches(PORTABLE_INTEGERS)),
 ]
 # Each run records its machine, so one can be repeated without the other.
-RUNS = {"main": MAIN_STAGES, "integers": INTEGER_STAGES}
+RUNS = {"main": MAIN_STAGES, "linear": LINEAR_STAGES, "fp8": FP8_STAGES, "integers": INTEGER_STAGES}
 
 
 def write(path: Path, results: dict[str, object]) -> None:

@@ -109,10 +109,11 @@ class Wgmma(LinearTiling):
         if problem.promotion_k:
             partials = (self.transposed_rows or self.tokens // self._parts(problem)) // 2
             has_few = problem.promotion_k == 128 and (self.transposed_rows or not problem.has_stage_scales)
-            return accumulators + partials + (40 if has_few else 64)
+            many = 104 if problem.has_stage_scales and self.tokens > 160 else 64
+            return accumulators + partials + (40 if has_few else many)
         if problem.input_format:
-            return accumulators * 3 // 2 + 40
-        return accumulators + problem.spec.registers + 40 + 8 * self.depth
+            return accumulators * 3 // 2 + (40 if self.persistent or problem.has_plain_operands else 56)
+        return ceil_div(accumulators, 16) * 16 + problem.spec.registers + 40 + 8 * self.depth
 
     def _moved_registers(self, problem: LinearProblem) -> int:
         """What a consumer thread grows to if it needs the producer's registers, else 0."""
