@@ -66,7 +66,7 @@ class Runner(GemmRunner[MoeProblem, _Pass]):
 
         def gemm(index: int, tiling: MoeTiling, rows: int, output_bytes: int) -> _Gemm:
             quantizer, layer = plan.quantizers(problem)[index], plan.gemms(problem)[index]
-            before = quantizer and (next(kernels), quantizer.grid(rows))
+            before = (next(kernels), quantizer.grid(rows)) if quantizer else None
             places = reserve(quantizer.bytes(rows) if quantizer else 0), reserve(output_bytes)
             return _Gemm((next(kernels), tiling.grid(layer, target, groups)), before, *places)
 
