@@ -217,10 +217,13 @@ def _shard(parts: tuple[Projection, ...], tp: int, format: Format) -> tuple[int,
         [shape[axis] for part, shape in zip(parts, shapes, strict=True) if shape[axis] != part.shape(1)[axis]]
         for axis in range(2)
     ]
+    n, k, fine = sum(n for n, _ in shapes), shapes[0][1], format
     if format.has_block_scales:
-        format = refined(format, cuts[0] + [n for n, _ in shapes[:-1]], cuts[1])
-    for axis, sizes, block in zip("NK", cuts, format.block, strict=True):
+        fine = refined(format, cuts[0] + [n for n, _ in shapes[:-1]], cuts[1])
+        # Where one block spans the shard, pack_weight cannot tell it from a larger one.
+        format = refined(format, *([side] * (side < size) for side, size in zip(fine.block, (n, k), strict=True)))
+    for axis, sizes, block in zip("NK", cuts, fine.block, strict=True):
         if bad := [size for size in sizes if block and size % block]:
             name = format.family if format.has_block_scales else format.name
             raise ValueError(f"{axis} = {bad[0]} cuts a {name} scale block of {block}")
-    return sum(n for n, _ in shapes), shapes[0][1], format
+    return n, k, format

@@ -105,10 +105,10 @@ def test_layers_without_a_kernel_fail_the_command_after_the_rest_is_listed():
 
 
 def test_a_gap_in_experts_or_attention_fails_only_if_that_op_was_named():
-    words = ["prewarm", "--model", "qwen3-30b-a3b", "--gpu", "h100", "--tp", "4", "--dry-run"]
-    assert "note: no kernel for" in command(*words) and "192 cuts a fp8_block scale" in command(*words)
-    assert "192 cuts a fp8_block scale" in command(*words, "--ops", "moe", status=1)
-    assert "2048 x 768, 32 experts" in command(*words, "--ops", "moe", "--ep")
+    words = ["prewarm", "--model", "qwen3-30b-a3b", "--gpu", "h100", "--tp", "16", "--dry-run"]
+    assert "note: no kernel for" in command(*words) and "48 cuts a fp8_block scale" in command(*words)
+    assert "48 cuts a fp8_block scale" in command(*words, "--ops", "moe", status=1)
+    assert "2048 x 768, 8 experts" in command(*words, "--ops", "moe", "--ep")
     assert "use fp16" in command(*words, "--ops", "attention", "--gpu", "t4", "--dtype", "bf16", status=1)
 
 

@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 import nvrtc_kernels as nk
 from nvrtc_kernels.integrations.transformers import quantize_model, set_batch_invariant
 from nvrtc_kernels.integrations.transformers.experts import QuantExperts
-from tests.support.oracle import FORMATS, integer_parts
 from tests.support.paths import GOLDEN, ROOT
 from tests.support.twins import assert_same_to_rounding, edited, error_of, load, logits_of, tiny, write_twin
 
@@ -314,7 +313,7 @@ def test_integer_formats_are_refused_because_modelopts_layout_cannot_hold_them()
     assert not ours(model)
 
 
-@pytest.mark.parametrize("format", [format for format in FORMATS if not integer_parts(format)])
+@pytest.mark.parametrize("format", ["nvfp4", "fp8", "fp8_block", "mxfp4", "mxfp8"])
 def test_a_model_quantised_in_place_is_saved_as_a_checkpoint(format, device, dtype, tmp_path):
     model = tiny("mixtral", dtype, num_local_experts=4, tie_word_embeddings=True).to(device)
     routes = {}

@@ -80,6 +80,7 @@ def test_real_exports_agree_with_their_tensors(folder, tmp_path):
     from_headers = shapes(Source(plain | {"model_type": "unheard_of"}, {}, folder))
     if "pb_wo" in folder.name:  # a single block's scale looks like a tensor's
         from_headers = {shape.replace("fp8 ", "fp8_block ") for shape in from_headers}
+        from_headers |= {"fp8_block_64x128 256x128"}  # the fused qkv, whose k has 64 rows
     assert len(from_headers) >= 4
     assert shapes(Source(config, {})) == from_headers
     assert shapes(Source(plain, json.loads((folder / "hf_quant_config.json").read_text()))) == from_headers
@@ -179,6 +180,18 @@ def test_a_tied_head_is_quantised_only_by_name_and_a_vocabulary_is_padded():
     assert "fp8 1024x512" not in shapes(llama({"quant_algo": "FP8"}, tie_word_embeddings=True))
     source = llama(mixed({"lm_head": "FP8"}), tie_word_embeddings=True, vocab_size=1001)
     assert (shapes(source), shapes(source, 2)) == (expect(fp8="1001x512 1024x512"), expect(fp8="512x512"))
+
+
+@pytest.mark.parametrize("width", [32, 64, 96, 192, 256, 672])
+def test_block_fp8_shards_are_listed_in_the_variant_that_packing_finds(width):
+    listed = shapes(llama({"quant_algo": "FP8_PB_WO"}, intermediate_size=4 * width), 4)
+    up, down = (
+        nk.cut_shard(nk.quantize(torch.randn(size), "fp8_block"), "fp8_block", dim=dim, rank=1, ranks=4)
+        for dim, size in enumerate([(4 * width, 512), (512, 4 * width)])
+    )
+    for shard in (up, down, nk.fuse_shards([up, up], "fp8_block")):
+        w = nk.pack_weight(*shard, "fp8_block")
+        assert f"{w._format} {w.shape[0]}x{w.shape[1]}" in listed
 
 
 def test_no_quantised_layer_is_left_out_silently(tmp_path):
