@@ -284,7 +284,8 @@ def assert_fp8_sums(y, exact):
     """`y` is `exact` rounded once, give or take the bits that FP8 MMAs drop. 16-bit activations would be 2.6e-2 off."""
     assert y.shape == exact.shape
     error, eps = (y.double() - exact).abs(), torch.finfo(y.dtype).eps
-    allowed = (0.51 * eps + 4e-3) * exact.abs() + 1e-2 * exact.square().mean().sqrt()
+    # Up to 64 MMAs each cut a running sum to 14 bits, and that sum may be several times a typical result.
+    allowed = (0.51 * eps + 4e-3) * exact.abs() + 2e-2 * exact.square().mean().sqrt()
     assert (error <= allowed).all(), f"largest error {(error / allowed).max()} times what rounding explains"
     if y.numel() >= 256:
         assert error.norm() <= (0.2 * eps + 1e-3) * exact.norm()

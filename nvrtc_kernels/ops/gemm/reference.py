@@ -40,6 +40,7 @@ def _as_fp8(x: Tensor, stage_scales: bool, input_scale: Tensor) -> Tensor:
     groups = torch.nn.functional.pad(x.float(), (0, -k % FP8_STAGE))
     groups = groups.unflatten(1, (-1, FP8_STAGE if stage_scales else groups.shape[1]))
     amax = groups.abs().amax(2, keepdim=True)
-    scales = amax.clamp(min=1e-10) / E4M3_MAX if stage_scales else (amax / E4M3_MAX).clamp(min=1 / (E4M3_MAX * 512))
+    largest = torch.full_like(amax, E4M3_MAX)  # on a GPU, dividing by a Python number rounds twice
+    scales = amax.clamp(min=1e-10) / largest if stage_scales else (amax / largest).clamp(min=1 / (E4M3_MAX * 512))
     scales = scales if input_scale == 0 else input_scale
     return (round_e4m3(groups / scales).double() * scales).flatten(1)[:, :k]
