@@ -15,7 +15,7 @@ Results = dict[str, Any]
 X = "\N{MULTIPLICATION SIGN}"
 FORMATS = {"nvfp4": "NVFP4", "fp8": "FP8", "fp8_block": "block FP8", "mxfp4": "MXFP4", "mxfp8": "MXFP8"}
 FORMATS |= {"int4_g128": "INT4", "int4_g128_zp": "INT4 with zero points", "int4_g32": "INT4 in groups of 32"}
-EXPERTS = {512: "Nemotron-3-Super, 22 of 512", 128: "Qwen3-30B-A3B, 8 of 128"}
+EXPERTS = {512: "Nemotron-3-Super, 22 of 512", 128: "Qwen3-30B-A3B, 8 of 128", 32: "DeepSeek-V3, 8 of 32"}
 
 
 def table(header: str, rows: Iterable[Sequence[object]]) -> str:
@@ -63,12 +63,13 @@ def headlines(r: Results) -> str:
         ("NVFP4 at 1 to 16 rows", f"{speed(nine, 'humming')} Humming; {speed(nine, 'floor')} of the rate of reading"),
         ("NVFP4 and FP8 at 17 to 256 rows", f"{speed(rows_in(r['wide'], 17, 256), 'humming')} Humming"),
         ("The same at 4,096 rows", f"{speed(rows_in(r['wide'], 4096, 4096), 'cublas')} cuBLAS on unquantised bf16"),
+        ("FP8 with FP8 activations at 64 to 4,096 rows", fp8_summary(r)),
         ("NVFP4 experts at 1 to 4,096 tokens", f"{speed(r['moe'], 'humming')} Humming"),
         ("INT4 at 1 and 16 rows", f"{speed(rows_in(r['int4'], 1, 16), 'humming')} Humming"),
         ("Attention in prefill", f"{speed(prefill, 'fa3')} FlashAttention-3"),
         ("Attention in decode", f"{speed(r['attention decode'][:3], 'fa3')} FlashAttention-3"),
     ]
-    cards = " and ".join(dict.fromkeys(r[name]["gpu"] for name in ("machine", "int4 machine")))
+    cards = " and ".join(dict.fromkeys(r[name]["gpu"] for name in r if name.endswith("machine")))
     return table(f"On an {cards} | Speed, side by side (geometric mean)", rows)
 
 
@@ -182,6 +183,24 @@ def integer_experts(r: Results) -> str:
     return f"{table('INT4 experts | Tokens | Floor | Ours | Humming | Ratio', rows)}\n\n{mean}"
 
 
+def fp8_summary(r: Results) -> str:
+    row, block = ([cell for cell in r["a8"] if peer in cell["us"]] for peer in ("cutlass", "deepgemm"))
+    return f"{speed(row, 'cutlass')} CUTLASS with a scale per row; {speed(block, 'deepgemm')} DeepGEMM with blocks"
+
+
+def fp8_four_bits(r: Results) -> str:
+    rows = [
+        (name, us(c), us(c, "ours, 16 bits"), speed([c], "ours, 16 bits"), us(c, "humming"))
+        for name, (c,) in by_layer(r["a8 four bits"]).items()
+    ]
+    return table("Weight | Ours | Ours with 16 bits | Ratio | Humming with FP8", rows)
+
+
+def fp8_experts(r: Results) -> str:
+    rows = [(EXPERTS[c["experts"]], f"{c['rows']:,}", us(c), us(twin(c, r["a8 moe plain"]))) for c in r["a8 moe"]]
+    return table("Block FP8 experts | Tokens | Ours | Ours with 16 bits", rows)
+
+
 def decode_step(r: Results) -> str:
     rows = [
         (c["rows"], us(c, "floor"), f"{us(c)} ({speed([c], 'floor')})", us(c, "humming"), speed([c], "humming"))
@@ -251,6 +270,11 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "more rows": lambda r: by_rows(rows_in(r["wide"], 17, 4096), lambda c: f"{us(c)} ({speed([c], 'humming')})"),
     "invariance": lambda r: by_rows(r["invariant"], lambda c: relative_time(c, r["wide"])),
     "formats": lambda r: by_rows(r["formats"], lambda c: speed([c], "floor" if c["rows"] <= 16 else "cublas")),
+    "linear machine": lambda r: machine(r["linear machine"]),
+    "fp8 machine": lambda r: machine(r["a8 machine"]),
+    "fp8": lambda r: by_rows(r["a8"], lambda c: f"{us(c)} ({speed([c], 'cutlass', 'deepgemm')})"),
+    "fp8 four bits": fp8_four_bits,
+    "fp8 experts": fp8_experts,
     "integer machine": lambda r: machine(r["int4 machine"]),
     "integers": integers,
     "integer rows": lambda r: by_rows(r["int4"], lambda c: f"{us(c)} ({speed([c], 'humming')})"),
@@ -283,4 +307,6 @@ if __name__ == "__main__":
     results = json.loads(RESULTS.read_text())
     for path in PAGES:
         path.write_text(filled(path.read_text(), results))
-    plot.draw([linear.Cell(**cell) for cell in results["wide"]], results["machine"]["gpu"], ROOT / "docs" / "speed.png")
+    plot.draw(
+        [linear.Cell(**cell) for cell in results["wide"]], results["linear machine"]["gpu"], ROOT / "docs" / "speed.png"
+    )
