@@ -64,7 +64,9 @@ def prewarm(
     dtype: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="The activations' dtype: bf16 or fp16. Repeatable. Default: bf16, and fp16 on Turing."
+            metavar="NAME",
+            help="The activations' dtype: bf16 or fp16. Repeatable. "
+            "Default: bf16, or fp16 on Turing; and fp16 too for a checkpoint in fp16.",
         ),
     ] = None,
     ops: Annotated[

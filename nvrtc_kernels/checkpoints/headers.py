@@ -6,15 +6,18 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from ..quant.formats import FORMATS, FP8_BLOCK, ceil_div
+from ..quant.formats import FORMATS, FP8_BLOCK, Format, ceil_div
+from .integers import AWQ
 from .json_files import field, read_object
 from .names import canonical
+from .schemes import Scheme
 
 _WEIGHT = re.compile(r"(.+)\.(?:weight|weight_packed|qweight)")
 _SCALED_BY_BYTES = {(4, "F8_E4M3"): "nvfp4"} | {
     (bits, dtype): f"mxfp{bits}" for bits in (4, 8) for dtype in ("U8", "F8_E8M0")
 }
 PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
+SCALES = ("weight_scale", "weight_scale_inv", "scales")  # a layer's, in the several dialects
 INDEX = "model.safetensors.index.json"
 Header = dict[str, tuple[str, list[int]]]  # each tensor's dtype and shape
 
@@ -28,7 +31,8 @@ class Found:
     def agrees(self, format: str, n: int, k: int) -> bool:
         """`n` may be padded to a multiple of 64, as a vocabulary is. One block's scale looks like a tensor's."""
         one_block = format == "fp8_block" and max(n, k) <= FP8_BLOCK
-        return self.format == ("fp8" if one_block else format) and k == self.k and n in (self.n, self.n + -self.n % 64)
+        same = self.format == format or (one_block and self.format == "fp8")
+        return same and k == self.k and n in (self.n, self.n + -self.n % 64)
 
 
 def read_header(path: Path) -> Header:
@@ -51,7 +55,7 @@ def read_index(folder: Path) -> dict[str, str]:
     return index
 
 
-def read_headers(folder: Path) -> tuple[dict[str, Found], list[str]]:
+def read_headers(folder: Path, scheme: Scheme | None) -> tuple[dict[str, Found], list[str]]:
     """The layers by canonical name, and why each file that cannot be read cannot."""
     paths = sorted(folder.glob("[!.]*.safetensors"))  # macOS leaves its own data in hidden files of the same ending
     tensors, faults, index = Header(), [], {}
@@ -70,20 +74,48 @@ def read_headers(folder: Path) -> tuple[dict[str, Found], list[str]]:
             tensors |= {name: each for name, each in read_header(path).items() if index.get(name) in (None, path.name)}
         except ValueError as error:
             faults.append(str(error))
-    return {canonical(name): layer for name, layer in quantised_layers(tensors).items()}, faults
+    return {canonical(name): layer for name, layer in quantised_layers(tensors, scheme).items()}, faults
 
 
-def quantised_layers(tensors: Header) -> dict[str, Found]:
+def quantised_layers(tensors: Header, scheme: Scheme | None) -> dict[str, Found]:
+    """The tensors alone tell most formats. Integers and unusual blocks need the config's word too."""
     found = {}
     for name, (dtype, shape) in tensors.items():
         if dtype in PLAIN_DTYPES or len(shape) < 2:
             continue
         if match := _WEIGHT.fullmatch(name):
-            scale = tensors.get(f"{match[1]}.weight_scale") or tensors.get(f"{match[1]}.weight_scale_inv")
-            found[match[1]] = _identify(dtype, shape, scale)
+            scale = next((tensors[key] for leaf in SCALES if (key := f"{match[1]}.{leaf}") in tensors), None)
+            declared, layer = scheme and FORMATS.get(scheme.format_of(canonical(match[1])) or ""), None
+            if scheme and declared and scale and len(shape) == 2:
+                if declared.has_block_scales:
+                    layer = _blocks(dtype, shape, scale, declared)
+                elif declared.whole_row and name.endswith("qweight") == bool(scheme.dialect):
+                    layer = _integers(dtype, shape, scale, declared, scheme.dialect)
+            found[match[1]] = layer or _identify(dtype, shape, scale)
         elif len(shape) > 2 and ".experts." in name and "scale" not in name:
             found[name] = _identify(dtype, shape, None)
     return found
+
+
+def _blocks(dtype: str, shape: list[int], scale: tuple[str, list[int]], declared: Format) -> Found | None:
+    grid = [ceil_div(size, side) for size, side in zip(shape, declared.block, strict=True)]
+    fits = dtype == "F8_E4M3" and scale[0] in (*PLAIN_DTYPES, "U8", "F8_E8M0") and scale[1] == grid
+    return Found(declared.name, *shape) if fits else None
+
+
+def _integers(
+    dtype: str, shape: list[int], scale: tuple[str, list[int]], declared: Format, dialect: str
+) -> Found | None:
+    if dtype != "I32" and (dialect or dtype != "I8"):
+        return None
+    per_item = 32 // declared.bits if dtype == "I32" else 1
+    n, k = shape[::-1] if dialect else shape
+    n, k = (n * per_item, k) if dialect == AWQ else (n, k * per_item)
+    group, scales = declared.group or k, scale[1][::-1] if dialect else scale[1]
+    per_tensor = not (declared.group or dialect) and scales in ([], [1])
+    if scale[0] not in PLAIN_DTYPES or not n * k or k % group or not (scales == [n, k // group] or per_tensor):
+        return None
+    return Found(declared.name + "_f32" * bool(declared.group and scale[0] in ("F32", "F64")), n, k)
 
 
 def _identify(dtype: str, shape: list[int], scale: tuple[str, list[int]] | None) -> Found:

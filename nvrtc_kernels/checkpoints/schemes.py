@@ -1,10 +1,11 @@
-"""Which format each layer has, from ModelOpt's, compressed-tensors' or a native FP8 or MXFP4 config."""
+"""Which format each layer has, from a config of ModelOpt, compressed-tensors, AWQ, GPTQ, or native FP8 or MXFP4."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import UnsupportedError
-from ..quant.formats import FORMATS, FP8_BLOCK
+from ..quant.formats import FORMATS
+from . import integers
 from .json_files import field, strings
 from .names import Rules
 from .sources import Source
@@ -38,6 +39,7 @@ class Scheme:
     listed: Rules[str]
     excluded: Rules[bool]
     covers_head: bool = True  # whether `default` applies to lm_head
+    dialect: str = ""  # how its integers are stored, if not as compressed-tensors does it
 
     def format_of(self, name: str, *, by_default: bool = True) -> str | None:
         listed = self.listed.get(name)
@@ -112,11 +114,22 @@ def read_scheme(source: Source) -> Scheme | None:
     if method in ("fp8", "mxfp4"):
         format = _native_fp8_format(inline) if method == "fp8" else method
         return Scheme(_supported(format), Rules({}), excluded, covers_head=False)
+    if method == "awq":
+        return Scheme(_supported(integers.awq_format(inline)), Rules({}), excluded, False, integers.AWQ)
+    if method == "gptq":
+        return _gptq_scheme(inline)
     if method not in ("", "modelopt", "compressed-tensors"):
         raise UnsupportedError(
-            f"quant_method {method} is not supported; ModelOpt, compressed-tensors, fp8 and mxfp4 are"
+            f"quant_method {method} is not supported; ModelOpt, compressed-tensors, awq, gptq, fp8 and mxfp4 are"
         )
     return None
+
+
+def _gptq_scheme(settings: dict[str, Any]) -> Scheme:
+    overrides, default = integers.gptq_overrides(settings), _supported(integers.gptq_format(settings))
+    listed = Rules({pattern: format for pattern, format in overrides.items() if format})
+    excluded = Rules({pattern: True for pattern, format in overrides.items() if not format})
+    return Scheme(default, listed, excluded, field(settings, "lm_head", bool, False), integers.gptq_dialect(settings))
 
 
 def group_formats(config: dict[str, Any]) -> dict[str, str]:
@@ -130,7 +143,8 @@ def group_formats(config: dict[str, Any]) -> dict[str, str]:
 
 def _supported(format: str) -> str:
     if format not in FORMATS:
-        raise UnsupportedError(f"{format} is not supported; the supported algorithms are {', '.join(_ALGORITHMS)}")
+        known = f"; the supported algorithms are {', '.join(_ALGORITHMS)}" * format.startswith("quant_algo")
+        raise UnsupportedError(f"{format} is not supported{known}")
     return format
 
 
@@ -144,20 +158,26 @@ def _modelopt_format(entry: dict[str, Any]) -> str:
     return format
 
 
+def _block_format(block: object) -> str | None:
+    """compressed-tensors once wrote "128x128"."""
+    formats = (each for each in FORMATS.values() if each.has_block_scales)
+    return next((each.name for each in formats if block in (list(each.block), "{}x{}".format(*each.block))), None)
+
+
 def _native_fp8_format(config: dict[str, Any]) -> str:
-    if (encoding := field(config, "fmt", str, "e4m3").lower()) != "e4m3":
+    if (encoding := field(config, "fmt", str, "e4m3").lower()) not in ("e4m3", "float8_e4m3fn"):
         return f"FP8 with fmt {encoding}"
     if (block := config.get("weight_block_size")) is None:
         return "fp8"
-    return "fp8_block" if block == [FP8_BLOCK, FP8_BLOCK] else f"FP8 with weight_block_size {block}"
+    return _block_format(block) or f"FP8 with weight_block_size {block}"
 
 
 def _group_format(weights: dict[str, Any]) -> str:
     kind, bits = field(weights, "type", str, "int").lower(), field(weights, "num_bits", int, 8)
     group, block = field(weights, "group_size", int, 0), weights.get("block_structure")
-    if kind == "float" and block is not None:
-        if bits == 8 and block in ([FP8_BLOCK, FP8_BLOCK], "128x128"):
-            return "fp8_block"
-    elif kind == "float" and (format := _FLOAT_GROUPS.get((bits, max(group, 0)))):
+    if kind == "int":
+        return integers.compressed_format(weights)
+    format = _FLOAT_GROUPS.get((bits, max(group, 0))) if block is None else bits == 8 and _block_format(block)
+    if kind == "float" and format:
         return format
     return f"{kind}{bits} weights with scales per {block or group or 'tensor or row'}"

@@ -11,18 +11,21 @@ from safetensors import safe_open
 
 from ..errors import UnsupportedError
 from ..quant.formats import FORMATS
-from ..quant.formats.codec import Shard
-from .headers import Header, quantised_layers, read_header, read_index
+from ..quant.shards import naming
+from . import unpacking
+from .headers import SCALES, Header, quantised_layers, read_header, read_index
 from .names import canonical
 from .schemes import read_scheme
 from .sources import Source
 
 # A layer's tensors, as ModelOpt and then as other exporters name them.
-_WEIGHTS = ("weight", "weight_packed")
-_SCALES = ("weight_scale", "weight_scale_inv")
+_WEIGHTS = ("weight", "weight_packed", "qweight")
 _GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
 # What only quantised activations and KV caches use.
-CALIBRATION = ("input_scale", "input_global_scale", "output_scale", "q_scale", "k_scale", "v_scale", "k_bias", "v_bias")
+CALIBRATION: tuple[str, ...] = ("input_scale", "input_global_scale", "input_zero_point", "output_scale")
+CALIBRATION += ("q_scale", "k_scale", "v_scale", "k_bias", "v_bias")
+# weight, weight_scale, global_scale and zero_point, as pack_weight takes them
+Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,15 @@ class StoredModel:
         for key in header:
             module, _, leaf = key.rpartition(".")
             self.leaves.setdefault(module, []).append(leaf)
-        self._found = quantised_layers(header)
-        scaled = [module for module, leaves in self.leaves.items() if not set(_SCALES).isdisjoint(leaves)]
-        # Whatever looks quantised. `describe` tells whether it can be loaded.
-        self.names = list(dict.fromkeys([*self._found, *scaled]))
+        scaled = [module for module, leaves in self.leaves.items() if not set(SCALES[:2]).isdisjoint(leaves)]
         try:
             self._scheme = read_scheme(source)
         except UnsupportedError as error:
-            raise UnsupportedError(f"cannot load {next(iter(self.names), 'the checkpoint')}: {error}") from error
+            first = next(iter([*quantised_layers(header, None), *scaled]), "the checkpoint")
+            raise UnsupportedError(f"cannot load {first}: {error}") from error
+        self._found = quantised_layers(header, self._scheme)
+        # Whatever looks quantised. `describe` tells whether it can be loaded.
+        self.names = list(dict.fromkeys([*self._found, *scaled]))
 
     def _read_headers(self, files: list[Path]) -> Header:
         index, headers = read_index(files[0].parent), {path: read_header(path) for path in files}
@@ -85,16 +89,21 @@ class StoredModel:
             raise UnsupportedError(f"cannot load {name}: {declared} is not supported")
         if name not in self.leaves:
             raise UnsupportedError(f"cannot load {name}: quantised experts must be stored one by one, not stacked")
-        known = (*_WEIGHTS, *_SCALES, *_GLOBAL_SCALES, *CALIBRATION, "bias")
+        known: tuple[str, ...] = (*_WEIGHTS, *SCALES, *_GLOBAL_SCALES, *CALIBRATION, "bias")
+        if declared and FORMATS[declared].whole_row:
+            known = (*_WEIGHTS, *SCALES, *unpacking.LEAVES, *CALIBRATION, "bias")
         if extra := [leaf for leaf in self.leaves[name] if leaf not in known]:
             raise UnsupportedError(f"cannot load {name}: no supported format has a tensor named {extra[0]}")
-        for rivals in (_WEIGHTS, _SCALES, _GLOBAL_SCALES):
-            if set(rivals) <= set(self.leaves[name]):
-                raise ValueError(f"cannot load {name}: it has both {' and '.join(rivals)}, and only one can count")
+        for rivals in (_WEIGHTS, SCALES, _GLOBAL_SCALES):
+            if (present := [leaf for leaf in rivals if leaf in self.leaves[name]])[1:]:
+                raise ValueError(f"cannot load {name}: it has both {' and '.join(present)}, and only one can count")
         if (found := self._found.get(name)) is None:
             raise ValueError(f"cannot load {name}: it has a weight_scale, but no quantised weight")
-        if not self._key(name, _SCALES):
-            raise ValueError(f"cannot load {name}: its weight_scale is missing")
+        if not self._key(name, SCALES):
+            leaf = "scales" if "qweight" in self.leaves[name] else "weight_scale"
+            raise ValueError(f"cannot load {name}: its {leaf} is missing")
+        if found.format == f"{declared}_f32":
+            declared = found.format
         if declared and not found.agrees(declared, found.n, found.k):
             raise ValueError(f"cannot load {name}: the config says {declared}, but the tensors are {found.format}")
         if found.format not in FORMATS:
@@ -103,9 +112,13 @@ class StoredModel:
             raise ValueError(f"cannot load {name}: its global scale ({' or '.join(_GLOBAL_SCALES)}) is missing")
         return StoredLayer(name, declared or found.format, found.n, found.k)
 
-    def read(self, layer: StoredLayer) -> Shard:
-        """On the CPU, as pack_weight takes it."""
-        weight, scale, factor = (self._key(layer.name, leaves) for leaves in (_WEIGHTS, _SCALES, _GLOBAL_SCALES))
+    def read(self, layer: StoredLayer) -> Tensors:
+        """On the CPU."""
+        if self._scheme and (format := FORMATS[layer.format]).whole_row:
+            tensors = {key.rpartition(".")[2]: self.tensor(key) for key in self.weight_keys(layer.name)}
+            with naming(f"cannot load {layer.name}"):
+                return unpacking.unpack(tensors, self._scheme.dialect, format, layer.n, layer.k)
+        weight, scale, factor = (self._key(layer.name, leaves) for leaves in (_WEIGHTS, SCALES, _GLOBAL_SCALES))
         scales = self.tensor(scale)
         if layer.format == "fp8_block" and scales.dim() < 2 and scales.numel() == 1:  # ModelOpt's form of one block
             scales = scales.reshape(1, 1)
@@ -113,11 +126,11 @@ class StoredModel:
             raise ValueError(f"cannot load {factor}: its dtype is {self.tensor(factor).dtype}, but a scale is a float")
         if factor and not self.tensor(factor).float().isfinite().all():  # the reciprocal of infinity would pass
             raise ValueError(f"cannot load {factor}: it holds NaN or infinity")
-        for key in filter(None, (factor, scale if layer.format in ("fp8", "fp8_block") else "")):
+        for key in filter(None, (factor, scale if layer.format.startswith("fp8") else "")):
             values = self.tensor(key).float()
             if values.numel() and ((values < 0).any() or not values.any()):
                 warnings.warn(f"{key} is zero or negative, which no calibration gives; is it damaged?", stacklevel=2)
-        return self.tensor(weight), scales, self._multiplier(factor) if factor else None
+        return self.tensor(weight), scales, self._multiplier(factor) if factor else None, None
 
     def refuse_bare_codes(self, key: str) -> None:
         """FP8 codes that were widened and lost their scale pass for an unquantised weight, but for their values."""
@@ -129,7 +142,8 @@ class StoredModel:
 
     def weight_keys(self, name: str) -> list[str]:
         """Of the tensors that give a module's weight."""
-        return [f"{name}.{leaf}" for leaf in self.leaves[name] if leaf in (*_WEIGHTS, *_SCALES, *_GLOBAL_SCALES)]
+        parts = (*_WEIGHTS, *SCALES, *_GLOBAL_SCALES, *unpacking.LEAVES)
+        return [f"{name}.{leaf}" for leaf in self.leaves[name] if leaf in parts]
 
     def calibration(self, name: str) -> dict[str, torch.Tensor]:
         """A module's activation and KV scales, by ModelOpt's names."""

@@ -50,6 +50,7 @@ class Listing:
     experts: dict[Experts, None] = field(default_factory=dict)  # the layers of the op "moe", paired
     attention: dict[Attention, set[str]] = field(default_factory=dict)
     fp8_kv: bool = False  # whether the checkpoint was made for an FP8 KV cache
+    fp16: bool = False  # whether its own dtype is that
     notes: list[str] = field(default_factory=list)  # about experts
     unread: list[str] = field(default_factory=list)  # why some files of weights gave no layers
     tps: dict[Layer | Attention, list[int]] = field(default_factory=dict)  # the numbers of ranks that give each shape
@@ -74,7 +75,7 @@ def list_layers(
     model_type = config.get("model_type")
     known = isinstance(model_type, str) and model_type.lower() in FAMILIES
     scheme = uniform_scheme(get_format(format).name) if format else read_scheme(source)
-    in_files, faults = read_headers(source.folder) if source.folder and not format else ({}, [])
+    in_files, faults = read_headers(source.folder, scheme) if source.folder and not format else ({}, [])
     if faults and not (known and scheme):
         raise ValueError(faults[0])
     # A clone without its weights has only pointer files. The configs give most layers all the same.
@@ -101,12 +102,11 @@ def list_layers(
         covered = {name.rsplit(".", depth)[0] for name in in_files for depth in range(3)}
         unknown = [name for name in scheme.listed.unused() if canonical(name) not in covered]
         listing.skip(unknown, f"no such layer is known in a {model_type} model; give a folder with its weights")
-        if (
-            "vision_config" in config
-            and not (format or in_files)
-            and scheme.format_of("model.visual.blocks.0.attn.qkv")
-        ):
-            listing.skip(["model.visual.*"], "only the weights give the vision tower's shapes; give their folder")
+        is_qwen = str(source.config.get("model_type")).lower().startswith("qwen")
+        towers = ["model.visual"] if is_qwen else ["vision_tower", "model.vision_tower"]
+        is_quantised = all(scheme.format_of(f"{tower}.blocks.0.attn.qkv") for tower in towers)
+        if "vision_config" in config and is_quantised and not (format or in_files):
+            listing.skip([f"{towers[0]}.*"], "only the weights give the vision tower's shapes; give their folder")
     if not listing.layers and not listing.skipped:
         doubt = f", and {source.doubt}" if source.doubt else ""
         raise UnsupportedError(
@@ -226,4 +226,4 @@ def _shard(parts: tuple[Projection, ...], tp: int, format: Format) -> tuple[int,
         if bad := [size for size in sizes if block and size % block]:
             name = format.family if format.has_block_scales else format.name
             raise ValueError(f"{axis} = {bad[0]} cuts a {name} scale block of {block}")
-    return n, k, format
+    return n, k, get_format(format.name, k)

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -61,6 +61,7 @@ class Job:
     def add_listing(self, listing: Listing, targets: Sequence[Target], serving: Serving, ops: Sequence[str]) -> None:
         if unknown := [op for op in ops if op not in OPS]:
             raise ValueError(f"no kernels exist for the op {unknown[0]!r}; known: {', '.join(OPS)}")
+        serving = replace(serving, stored_in_fp16=listing.fp16)
         wanted = {*ops, *(_COMPANIONS[op] for op in ops if op in _COMPANIONS)} or set(OPS)
         # Unless they are named, four-bit activations are for the GPUs that have their instruction.
         fp4_targets = [target for target in targets if "fp4_quantize" in wanted and (ops or FP4_GATE.applies(target))]
@@ -179,6 +180,7 @@ def model_listing(
     only_attention = ops and {*ops} <= {"attention", "merge_state"}
     listing = Listing() if only_attention else list_layers(source, sizes, expert_parallel, format)
     add_attention(listing, source, sizes)
+    listing.fp16 = "float16" in (source.text_config.get("dtype"), source.text_config.get("torch_dtype"))
     return listing
 
 

@@ -30,6 +30,7 @@ class Serving:
     page_sizes: Sequence[int] = ()
     kv_dtypes: Sequence[object] = ()
     input_format: str | None = None
+    stored_in_fp16: bool = False  # whether the checkpoint is, which engines and transformers then keep
 
     def __post_init__(self) -> None:
         if bad := [size for size in self.page_sizes if type(size) is not int or not 0 <= size <= MAX_LENGTH]:
@@ -38,7 +39,8 @@ class Serving:
         _ = self.fp8_caches(False), [dtype_name(dtype) for dtype in self.dtypes]  # they check the other fields
 
     def dtypes_for(self, target: Target) -> list[str]:
-        return [dtype_name(dtype) for dtype in self.dtypes] or [_usual_dtype(target)]
+        usual = dict.fromkeys([_usual_dtype(target), *["fp16"] * self.stored_in_fp16])
+        return [dtype_name(dtype) for dtype in self.dtypes] or list(usual)
 
     def input_formats(self, formats: Sequence[Format], target: Target) -> list[str | None]:
         """Always 16 bits. FP8 too where it is asked for and possible, or where the engine plugins would choose it."""

@@ -173,7 +173,29 @@ def test_compressed_tensors_groups():
     source = llama({"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ["lm_head"]})
     assert shapes(source) == expect(fp8="768x512 512x512 128x512", nvfp4="3072x512 1536x512 512x1536")
     groups["attention"]["weights"] = {"type": "int", "num_bits": 4, "group_size": 128}
-    assert "int4 weights with scales per 128 is not supported" in skipped(source)
+    assert shapes(source) == expect(int4_g128="768x512 512x512 128x512", nvfp4="3072x512 1536x512 512x1536")
+    groups["attention"]["weights"]["num_bits"] = 2
+    assert "int2 with a scale per 128 is not supported" in skipped(source)
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_a_checkpoint_in_fp16_gets_kernels_for_that_too(key, tmp_path):
+    def kernels(stored, **options):
+        (tmp_path / "config.json").write_text(json.dumps(llama({"quant_method": "awq"}, **{key: stored}).config))
+        return nk.prewarm(tmp_path, gpu="a100", ops="linear", dry_run=True, **options).kernels
+
+    assert kernels("float16") == kernels("bfloat16", dtype=["bf16", "fp16"]) > kernels("bfloat16")
+    assert kernels("float16", dtype="bf16") == kernels("bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "excluded", "tower"),
+    [("kimi_k25", "vision_tower*", None), ("llava", "model.vision_tower*", None), ("kimi_k25", "none", "vision_tower")],
+)
+def test_a_vision_tower_is_excluded_by_its_own_name(model_type, excluded, tower):
+    quantisation = {"quant_algo": "FP8", "ignore": [excluded]}
+    config = {"model_type": model_type, "text_config": LLAMA, "vision_config": {}, "quantization_config": quantisation}
+    assert list(list_layers(Source(config, {}), [1]).skipped.values()) == ([{f"{tower}.*"}] if tower else [])
 
 
 def test_a_tied_head_is_quantised_only_by_name_and_a_vocabulary_is_padded():
@@ -238,8 +260,8 @@ def test_headers_correct_a_config_and_unreadable_ones_leave_it_alone(tmp_path):
         (llama({"quant_algo": "W4A8_NVFP4_FP8"}), nk.UnsupportedError, "W4A8_NVFP4_FP8 is not supported"),
         (llama({"quant_algo": "NVFP4", "group_size": 32}), nk.UnsupportedError, "group_size 32"),
         (llama({"quant_algo": "NVFP4", "weight_scale_encoding": "rle"}), nk.UnsupportedError, "weight_scale_encoding"),
-        (llama({"quant_method": "awq"}), nk.UnsupportedError, "quant_method awq"),
-        (llama({"quant_method": "fp8", "weight_block_size": [64, 64]}), nk.UnsupportedError, "weight_block_size"),
+        (llama({"quant_method": "hqq"}), nk.UnsupportedError, "quant_method hqq"),
+        (llama({"quant_method": "fp8", "weight_block_size": [1, 128]}), nk.UnsupportedError, "weight_block_size"),
         (llama({"quant_algo": "FP8"}, model_type="rwkv"), nk.UnsupportedError, "'rwkv'.*safetensors"),
         (llama({"quant_algo": "FP8"}, hidden_size=None), ValueError, "no hidden_size"),
         (llama({"quant_algo": "FP8"}, num_hidden_layers=10**9), ValueError, "num_hidden_layers must be"),

@@ -9,10 +9,11 @@ from .attention import NAME, attend
 from .config import METHOD, claim_checkpoints
 from .in_place import quantize_model, set_batch_invariant
 from .layers import count_packed_weights
+from .loading import load
 from .masks import make_mask
 from .quantizer import ModelOptQuantizer
 
-__all__ = ["quantize_model", "set_batch_invariant"]
+__all__ = ["load", "quantize_model", "set_batch_invariant"]
 
 claim_checkpoints()
 count_packed_weights()

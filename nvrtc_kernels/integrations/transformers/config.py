@@ -1,6 +1,8 @@
 """Which checkpoints this integration loads, and the config that it keeps for them."""
 
 import os
+from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,12 @@ from transformers.utils.hub import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...checkpoints.json_files import field, read_object
-from ...checkpoints.schemes import WEIGHT_ONLY, group_formats
+from ...checkpoints.schemes import MODELOPT_FORMATS, WEIGHT_ONLY, group_formats
 from ...checkpoints.sources import QUANT_FILE
-from ...quant.formats import FORMATS
 
 METHOD = "modelopt"
-_HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "token", "revision", "local_files_only", "subfolder")
+CLAIMS_ALL = ContextVar("claims_all", default=False)  # true inside load()
+HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "token", "revision", "local_files_only", "subfolder")
 
 
 class ModelOptConfig(QuantizationConfigMixin):
@@ -36,27 +38,35 @@ def algorithm_of(format: str, per_row: bool, has_input_scale: bool) -> str:
     return "NVFP4" if format == "nvfp4" and has_input_scale else WEIGHT_ONLY.get(format, format.upper())
 
 
+def needs_own_loader(values: dict[str, Any]) -> str | None:
+    """What a compressed-tensors config has that only its own loader can apply."""
+    if values.get("transform_config"):
+        return "transforms"
+    if (status := values.get("quantization_status", "compressed")) != "compressed":
+        return f"the quantization_status {status}"
+    return "sparse storage" if field(values, "sparsity_config", dict, {}).get("format", "dense") != "dense" else None
+
+
 def _is_nvfp4(values: dict[str, Any]) -> bool:
-    """Whether a compressed-tensors config has NVFP4, and nothing that only its own loader can apply."""
     formats = set(group_formats(values).values())
-    plain = not values.get("transform_config") and values.get("quantization_status", "compressed") == "compressed"
-    stored_densely = field(values, "sparsity_config", dict, {}).get("format", "dense") == "dense"
-    return "nvfp4" in formats and formats <= FORMATS.keys() and plain and stored_densely
+    return "nvfp4" in formats and formats <= set(MODELOPT_FORMATS) and not needs_own_loader(values)
 
 
 def claim_checkpoints() -> None:
-    """Takes ModelOpt's checkpoints and those of other methods that hold NVFP4. All others keep their loaders."""
+    """Takes ModelOpt's checkpoints and those of other methods that hold NVFP4. Only load() takes others."""
     AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = ModelOptConfig
     _claim("compressed-tensors", _is_nvfp4)
     _claim("fp8", lambda values: "quant_algo" in values)  # a native FP8 model that ModelOpt requantised
+    for method in ("awq", "gptq", "mxfp4"):
+        _claim(method, lambda values: False)
     _read_quant_file_with_config()
 
 
-def _claim(method: str, is_ours: Any) -> None:
+def _claim(method: str, is_ours: Callable[[dict[str, Any]], bool]) -> None:
     theirs: Any = AUTO_QUANTIZATION_CONFIG_MAPPING[method]
 
     def from_dict(_: type, values: dict[str, Any], *args: Any, **options: Any) -> Any:
-        return (ModelOptConfig if is_ours(values) else theirs).from_dict(values, *args, **options)
+        return (ModelOptConfig if CLAIMS_ALL.get() or is_ours(values) else theirs).from_dict(values, *args, **options)
 
     AUTO_QUANTIZATION_CONFIG_MAPPING[method] = type(theirs.__name__, (theirs,), {"from_dict": classmethod(from_dict)})
 
@@ -66,11 +76,13 @@ def _read_quant_file_with_config() -> None:
     read_config = PreTrainedConfig.get_config_dict.__func__  # type: ignore[attr-defined]
 
     def get_config_dict(cls: type, /, pretrained_model_name_or_path: Any, **options: Any) -> Any:
-        place, hub = pretrained_model_name_or_path, {name: options[name] for name in _HUB_OPTIONS if name in options}
+        place, hub = pretrained_model_name_or_path, {name: options[name] for name in HUB_OPTIONS if name in options}
         config, rest = read_config(cls, place, **options)
         inline = config.get("quantization_config") or {}
         if not isinstance(inline, dict):
             raise ValueError(f"the quantization_config of {place} must be an object, not {str(inline)[:80]!r}")
+        if CLAIMS_ALL.get() and isinstance(inline.get("quant_method"), str):
+            inline["quant_method"] = inline["quant_method"].lower()
         if config and not inline.get("quant_method") and not options.get("gguf_file"):
             described = "quant_algo" in inline or "quantization" in inline
             if values := inline if described else not inline and _quant_file(place, hub):

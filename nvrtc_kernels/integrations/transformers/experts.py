@@ -1,21 +1,23 @@
 """nk.moe in place of a transformers experts module."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...checkpoints.stored import Tensors
 from ...ops.moe.op import moe
 from ...quant.autocast import without_autocast
+from ...quant.checkpoint import parse
 from ...quant.formats import FORMATS
-from ...quant.formats.codec import Shard
 from ...quant.formats.parts import block_grid
 from ...quant.packed import DTYPE_NAMES, PackedWeight
 
 # The layers of one expert that each of transformers' stacked parameters holds, by ModelOpt's names.
 LEAVES = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
-_STATE_NAMES = ("weight", "weight_scale", "weight_scale_2")
+_STATE_NAMES = ("weight", "weight_scale", "weight_scale_2", "weight_zero_point")
 
 
 def activation_of(module: Any) -> str | None:
@@ -37,9 +39,9 @@ def activation_of(module: Any) -> str | None:
 
 
 @without_autocast
-def stack_experts(experts: Sequence[Sequence[Shard]], format: str) -> Shard:
+def stack_experts(experts: Sequence[Sequence[Tensors]], format: str) -> Tensors:
     """From each expert's layers, all of one shape."""
-    weights, scales, factors = zip(*(shard for shards in experts for shard in shards), strict=True)
+    weights, scales, factors, zero_points = zip(*(shard for shards in experts for shard in shards), strict=True)
     n, k = len(weights[0]), weights[0].shape[1] * 8 // FORMATS[format].bits
 
     def rows(tensors: Sequence[Tensor]) -> Tensor:
@@ -49,18 +51,20 @@ def stack_experts(experts: Sequence[Sequence[Shard]], format: str) -> Shard:
         size = 1 if all(tensor.numel() == 1 for tensor in tensors) else n
         return rows([tensor.float().reshape(-1).expand(size) for tensor in tensors])
 
-    if format == "fp8_block":
-        scales = tuple(scale.reshape(block_grid(n, k)) for scale in scales)
+    if FORMATS[format].has_block_scales:
+        scales = tuple(scale.reshape(block_grid(n, k, FORMATS[format].block)) for scale in scales)
     scale = multipliers(scales) if format == "fp8" else rows(scales)
-    if all(factor is None for factor in factors):
-        return rows(weights), scale, None
-    return rows(weights), scale, multipliers([torch.ones(1) if factor is None else factor for factor in factors])
+    factor = None
+    if any(each is not None for each in factors):
+        factor = multipliers([torch.ones(1) if each is None else each for each in factors])
+    return rows(weights), scale, factor, rows(zero_points) if FORMATS[format].has_zero_point else None
 
 
-def pack_onto(shard: Shard, format: str, dtype: torch.dtype, device: torch.device) -> PackedWeight:
+def pack_onto(tensors: Tensors, format: str, dtype: torch.dtype, device: torch.device) -> PackedWeight:
     """Only slices of the tensors visit the device."""
-    *experts, n, k = shard[0].shape
-    return PackedWeight(n, k * 8 // FORMATS[format].bits, format, dtype, device, *experts).copy_(*shard)
+    stored = parse(*tensors[:3], format, tensors[3])
+    *experts, n, k = stored.shape
+    return PackedWeight(n, k, stored.format.name, dtype, device, *experts)._fill(stored, None)
 
 
 class QuantExperts(nn.Module):
@@ -94,7 +98,7 @@ class QuantExperts(nn.Module):
         """Moves or repacks the weights, and rounds nothing in them."""
         wanted = fn(torch.empty(0, dtype=self.w_up.dtype, device=self.w_up.device))
         self.w_up, self.w_down = (
-            pack_onto(w._checkpoint().tensors(), w.format, wanted.dtype, wanted.device)
+            w._repacked(wanted.dtype, wanted.device)
             if wanted.dtype in DTYPE_NAMES and wanted.dtype != w.dtype
             else w.to(wanted.device)
             for w in (self.w_up, self.w_down)
@@ -103,7 +107,8 @@ class QuantExperts(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for w, leaves in self.stacks():
-            for name, tensor in zip(_STATE_NAMES, w._checkpoint().tensors(), strict=True):
+            stored = w._checkpoint()
+            for name, tensor in zip(_STATE_NAMES, (*stored.tensors(), stored.zero_point), strict=True):
                 if tensor is None:
                     continue
                 if tensor.numel() == self.num_experts:  # one scale for all of an expert's layers
@@ -128,7 +133,8 @@ class QuantExperts(nn.Module):
         for w, leaves in self.stacks():
             layers = [[f"{prefix}{expert}.{leaf}." for leaf in leaves] for expert in range(self.num_experts)]
             known |= {layer + name for each in layers for layer in each for name in (*_STATE_NAMES, "input_scale")}
-            names = _STATE_NAMES[: 3 if "global_scale" in w._factors else 2]
+            has = True, True, "global_scale" in w._factors, FORMATS[w._format].has_zero_point
+            names = list(compress(_STATE_NAMES, has))
             needed = [layer + name for each in layers for layer in each for name in names]
             if absent := [key for key in needed if key not in state_dict]:
                 missing_keys.extend(absent)
@@ -139,7 +145,8 @@ class QuantExperts(nn.Module):
                 [[state_dict.get(layer + name) for name in _STATE_NAMES] for layer in each] for each in layers
             ]
             try:
-                w.copy_(*stack_experts(shards, w.format))
+                weight, weight_scale, global_scale, zero_point = stack_experts(shards, w._format)
+                w.copy_(weight, weight_scale, global_scale, zero_point=zero_point)
             except (TypeError, ValueError, RuntimeError) as error:
                 error_msgs.append(f"{prefix[:-1]}: {error}")
         unexpected_keys.extend(key for key in state_dict if key.startswith(prefix) and key not in known)

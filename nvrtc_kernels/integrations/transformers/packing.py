@@ -6,10 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ...checkpoints.stored import StoredModel
+from ...checkpoints.stored import StoredLayer, StoredModel
 from ...ops.linear.module import QuantLinear
 from ...quant.checkpoint import parse
-from ...quant.formats import FORMATS, FP8_BLOCK
+from ...quant.formats import FORMATS
+from ...quant.formats.codec import Checkpoint
 from ...quant.packed import PackedWeight
 from ...quant.shards import naming
 from .experts import QuantExperts, activation_of, pack_onto, stack_experts
@@ -63,7 +64,7 @@ def _why_dense(target: Target) -> str | None:
         formats = {target.layers[part].format if part in target.layers else None for each in experts for part in each}
         if len(formats) > 1 or len(target.names) < 2:
             return "its experts differ in format"
-        if formats == {"fp8_block"} and experts[0][1:] and target.layers[experts[0][0]].n % FP8_BLOCK:
+        if experts[0][1:] and (gate := target.layers[experts[0][0]]).n % FORMATS[gate.format].block[0]:
             return "its gate rows end inside a scale block"
     return None
 
@@ -71,8 +72,13 @@ def _why_dense(target: Target) -> str | None:
 def _dequantize(target: Target, stored: StoredModel, name: str) -> Tensor:
     if (layer := target.layers.get(name)) is None:
         return stored.tensor(f"{name}.weight")
-    with naming(f"cannot load {name}"):
-        return parse(*stored.read(layer), layer.format).dequantize()
+    return _parsed(stored, layer).dequantize()
+
+
+def _parsed(stored: StoredModel, layer: StoredLayer) -> Checkpoint:
+    weight, weight_scale, global_scale, zero_point = stored.read(layer)
+    with naming(f"cannot load {layer.name}"):
+        return parse(weight, weight_scale, global_scale, layer.format, zero_point)
 
 
 @contextmanager
@@ -82,7 +88,6 @@ def _blaming(target: Target, stored: StoredModel) -> Iterator[None]:
         yield
     except (TypeError, ValueError, RuntimeError):
         for layer in target.layers.values():
-            with naming(f"cannot load {layer.name}"):
-                parse(*stored.read(layer), layer.format)
+            _parsed(stored, layer)
         with naming(f"cannot load {target.path}"):
             raise

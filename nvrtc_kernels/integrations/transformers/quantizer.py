@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.quantizers.base import HfQuantizer
 
 from ...checkpoints.json_files import read_object
-from ...checkpoints.schemes import has_fp8_kv_cache, quantises_activations
+from ...checkpoints.schemes import MODELOPT_FORMATS, has_fp8_kv_cache, quantises_activations
 from ...checkpoints.sources import QUANT_FILE, Source
 from ...checkpoints.stored import CALIBRATION, StoredModel
 from ...errors import UnsupportedError
@@ -35,6 +35,7 @@ class ModelOptQuantizer(HfQuantizer):
         super().__init__(quantization_config, **options)
         self._devices: set[str] = set()
         self.saving = Saving()
+        self._unsavable: list[str] = []  # the model's formats that ModelOpt's layout cannot hold
 
     def validate_environment(self, *_: Any, device_map: Any = None, **options: Any) -> None:
         if isinstance(device_map, dict):
@@ -119,7 +120,10 @@ class ModelOptQuantizer(HfQuantizer):
                 "this checkpoint was made for quantised activations (W4A4 or W8A8); it runs with 16-bit activations",
                 stacklevel=2,
             )
-        self._complete_config(model)
+        formats = {layer.format for target in self._targets for layer in target.layers.values()}
+        self._unsavable = sorted(formats - set(MODELOPT_FORMATS))
+        if not self._unsavable:
+            self._complete_config(model)
         del self._stored, self._targets, self._model, self._source, self._dtypes, self._names, self._ties
         return model
 
@@ -155,7 +159,9 @@ class ModelOptQuantizer(HfQuantizer):
         return self.saving.state_dict(model), {}
 
     def is_serializable(self) -> bool:
-        return True
+        if self._unsavable:
+            warnings.warn(f"a save has ModelOpt's layout, which cannot hold {self._unsavable[0]} weights", stacklevel=2)
+        return not self._unsavable
 
     @property
     def is_trainable(self) -> bool:
