@@ -13,6 +13,13 @@ _ALIASES = {
     "num_attention_heads": ("n_head",),
     "head_dim": ("attention_head_dim",),
 }
+# Where some layers have other heads, as in MiMo and Gemma 4: the keys that stand in for the usual ones.
+_OTHER_KINDS = {
+    "sliding-window attention": {
+        key: f"swa_{key}" for key in ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
+    },
+    "global attention": {"num_key_value_heads": "num_global_key_value_heads", "head_dim": "global_head_dim"},
+}
 
 
 @dataclass(frozen=True)
@@ -40,15 +47,24 @@ def attention_layers(values: dict[str, Any], tp: int) -> Iterator[tuple[str, Att
         yield "latent attention, expanded", Attention(heads, heads, plain + rotary, value, softcap, cached=False)
         yield "latent attention, absorbed", Attention(heads, 1, rotary, rank, softcap, absorbed=True)
     else:
-        dim = c.size("head_dim", c.hidden // all_heads)
-        kv_heads = _per_rank(c.size("num_key_value_heads", all_heads), tp, shared=True)
-        yield "attention", Attention(heads, kv_heads, dim, c.size("v_head_dim", dim), softcap)
+        yield "attention", _ordinary(c, tp, softcap)
+        for name, keys in _OTHER_KINDS.items():
+            if own := {usual: values[key] for usual, key in keys.items() if values.get(key)}:
+                yield name, _ordinary(_config(values | own), tp, softcap)
     vision = field(values, "vision_config", dict, {})
     if tp == 1 and (has_attention(vision) or vision.get("num_heads")):
         c = _config(vision | {"hidden_size": vision.get("embed_dim") or vision.get("hidden_size")})
         heads = c.size("num_attention_heads", vision.get("num_heads"))
         dim = c.size("head_dim", c.hidden // heads)
         yield "vision attention", Attention(heads, heads, dim, dim, cached=False)
+
+
+def _ordinary(c: Config, tp: int, softcap: bool) -> Attention:
+    heads = c.size("num_attention_heads", most=MAX_HEADS)
+    dim, kv_heads = c.size("head_dim", c.hidden // heads), c.size("num_key_value_heads", heads)
+    return Attention(
+        _per_rank(heads, tp), _per_rank(kv_heads, tp, shared=True), dim, c.size("v_head_dim", dim), softcap
+    )
 
 
 def _per_rank(heads: int, tp: int, shared: bool = False) -> int:

@@ -182,7 +182,8 @@ def _gpt_oss(c: Config) -> Iterator[Group]:
 def experts_activation(values: dict[str, Any], gated: bool) -> str:
     """nk.moe's name for it. Raises ValueError for experts that compute something else."""
     usual = "silu" if gated else "relu2"
-    function = str(values.get("mlp_hidden_act") or values.get("hidden_act") or usual).lower()
+    names = (values.get(key) for key in ("mlp_hidden_act", "hidden_act", "hidden_activation"))
+    function = str(next(filter(None, names), usual)).lower()
     if values.get("model_type") == "gpt_oss" or values.get("swiglu_limit"):
         raise ValueError("experts with a clamped activation are not supported")
     if function.replace("swish", "silu") != usual:
@@ -202,8 +203,11 @@ FAMILIES: dict[str, Callable[[Config], Iterator[Group]]] = {
 def family_groups(values: dict[str, Any], tp: int) -> list[Group]:
     """For a config whose model_type is in FAMILIES."""
     c = Config(values)
-    vocab, tied = c.size("vocab_size"), field(values, "tie_word_embeddings", bool, False)
+    return [*FAMILIES[c.type](c), head_group(c, tp)]
+
+
+def head_group(c: Config, tp: int) -> Group:
+    vocab, tied = c.size("vocab_size"), field(c.values, "tie_word_embeddings", bool, False)
     # Engines pad the vocabulary to a multiple of 64; transformers does not.
     sizes = dict.fromkeys([vocab + -vocab % 64, *([vocab] if tp == 1 else [])])
-    heads = tuple(Projection("lm_head", (Span(size),), c.hidden, by_default=not tied) for size in sizes)
-    return [*FAMILIES[c.type](c), Group("", heads)]
+    return Group("", tuple(Projection("lm_head", (Span(size),), c.hidden, by_default=not tied) for size in sizes))

@@ -1,10 +1,11 @@
 """A model's quantised layers and attention, with the shapes in which an engine runs them."""
 
+import importlib.util
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checkpoints.headers import Found, read_headers
 from ..checkpoints.names import Rules, canonical
@@ -16,6 +17,9 @@ from .attention import Attention, attention_layers, has_attention
 from .families import FAMILIES, experts_activation, family_groups
 from .projections import Group, Projection
 from .usual_names import header_groups
+
+if TYPE_CHECKING:  # it imports torch
+    from .meta_device import MetaModel
 
 MAX_EXPERTS_IN_ALL = 2**18  # a config may give each one its own format, so each is looked up
 
@@ -80,25 +84,22 @@ def list_layers(
         raise ValueError(faults[0])
     # A clone without its weights has only pointer files. The configs give most layers all the same.
     listing.unread = [f"{fault}; any layer that only this file gives is left out" for fault in faults[:3]]
-    if not known and not in_files:
-        raise UnsupportedError(
-            f"model_type {model_type!r} is not one of {', '.join(FAMILIES)}, and no safetensors file beside the config "
-            "has quantised layers; give the quantised checkpoint's folder, or each shape with --shape"
-        )
+    meta = None if known or in_files else _meta_model(config)
+    config = meta.values if meta else config
     for tp in tps:
         lister = _Lister(listing, tp, expert_parallel, in_files)
-        if known and scheme:
-            groups = list(family_groups(config, tp))
-            if (experts := sum(group.experts for group in groups) // 2) > MAX_EXPERTS_IN_ALL:
+        if (known or meta) and scheme:
+            groups = list(meta.groups(tp)) if meta else [(group, True) for group in family_groups(config, tp)]
+            if (experts := sum(group.experts for group, _ in groups) // 2) > MAX_EXPERTS_IN_ALL:
                 raise ValueError(f"the model's layers have {experts} experts in all; the limit is {MAX_EXPERTS_IN_ALL}")
-            for group in groups:
-                lister.add(group, scheme)
+            for group, cut_is_known in groups:
+                lister.add(group, scheme, cut_is_known)
         unseen = {
             name: _as_declared(name, found, scheme) for name, found in in_files.items() if name not in lister.seen
         }
         _add_from_headers(lister, unseen, source)
         lister.pair_experts(config)
-    if known and scheme:
+    if (known or meta) and scheme:
         covered = {name.rsplit(".", depth)[0] for name in in_files for depth in range(3)}
         unknown = [name for name in scheme.listed.unused() if canonical(name) not in covered]
         listing.skip(unknown, f"no such layer is known in a {model_type} model; give a folder with its weights")
@@ -114,6 +115,20 @@ def list_layers(
             "or for its attention alone, --ops attention"
         )
     return listing
+
+
+def _meta_model(config: dict[str, Any]) -> "MetaModel":
+    cause = "transformers is not installed"
+    if importlib.util.find_spec("transformers"):
+        from .meta_device import MetaModel, knows
+
+        if knows(config.get("model_type")):
+            return MetaModel(config)
+        cause = "transformers does not know it"
+    raise UnsupportedError(
+        f"model_type {config.get('model_type')!r} is not built in, {cause}, and no safetensors file beside the config "
+        "has quantised layers; give the quantised checkpoint's folder, or each shape with --shape"
+    )
 
 
 def add_attention(listing: Listing, source: Source, tps: Iterable[int]) -> None:
@@ -139,12 +154,7 @@ def _as_declared(name: str, found: Found, scheme: Scheme | None) -> Found:
 def _add_from_headers(lister: "_Lister", found: dict[str, Found], source: Source) -> None:
     scheme = Scheme(None, Rules({name: layer.format for name, layer in found.items()}), Rules({}))
     for group, cut_is_known in header_groups(found, source.text_config):
-        if cut_is_known or lister.tp == 1:
-            lister.add(group, scheme)
-        else:
-            lister.listing.skip(
-                [group.path(group.parts[0].name)], "how an engine cuts it is unknown; give its shard with --shape"
-            )
+        lister.add(group, scheme, cut_is_known)
 
 
 class _Lister:
@@ -156,7 +166,7 @@ class _Lister:
         # By module: its experts' up layers and down layers, each with whether it is gated.
         self.stacks: dict[str, tuple[dict[Layer, bool], dict[Layer, bool]]] = {}
 
-    def add(self, group: Group, scheme: Scheme) -> None:
+    def add(self, group: Group, scheme: Scheme, cut_is_known: bool) -> None:
         combinations: dict[tuple[str | None, ...], None] = {}
         for prefix in [f"{expert}." for expert in range(group.experts)] or [""]:
             names = [group.path(prefix + part.name) for part in group.parts]
@@ -169,6 +179,10 @@ class _Lister:
                     self.seen.add(name)
             combinations[formats] = None
         for formats in combinations:
+            if any(formats) and self.tp > 1 and not cut_is_known:
+                reason = "how an engine cuts it is unknown; give its shard with --shape"
+                self.listing.skip([group.path(group.parts[0].name)], reason)
+                continue
             fuses = bool(group.fused) and len(set(formats)) == 1
             if fuses and formats[0]:
                 self._add_layer(group, group.fused, group.parts, formats[0])

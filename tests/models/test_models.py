@@ -262,7 +262,7 @@ def test_headers_correct_a_config_and_unreadable_ones_leave_it_alone(tmp_path):
         (llama({"quant_algo": "NVFP4", "weight_scale_encoding": "rle"}), nk.UnsupportedError, "weight_scale_encoding"),
         (llama({"quant_method": "hqq"}), nk.UnsupportedError, "quant_method hqq"),
         (llama({"quant_method": "fp8", "weight_block_size": [1, 128]}), nk.UnsupportedError, "weight_block_size"),
-        (llama({"quant_algo": "FP8"}, model_type="rwkv"), nk.UnsupportedError, "'rwkv'.*safetensors"),
+        (llama({"quant_algo": "FP8"}, model_type="unheard"), nk.UnsupportedError, "'unheard'.*safetensors"),
         (llama({"quant_algo": "FP8"}, hidden_size=None), ValueError, "no hidden_size"),
         (llama({"quant_algo": "FP8"}, num_hidden_layers=10**9), ValueError, "num_hidden_layers must be"),
         (

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...checkpoints.names import Rules, canonical
 from ...checkpoints.schemes import MODELOPT_FORMATS, quantises_activations
 from ...checkpoints.sources import Source
+from ...checkpoints.transformers_names import saved_leaves
 from ...errors import UnsupportedError
 from ...ops.linear.module import QuantLinear
 from ...quant.formats import FP8_BLOCK, check_shape, get_format
@@ -19,7 +20,6 @@ from .attention import INVARIANT
 from .config import ModelOptConfig
 from .experts import LEAVES, QuantExperts, activation_of
 from .layers import install, is_linear, untie
-from .naming import saved_leaves
 from .quantizer import ModelOptQuantizer
 from .saving import Saving
 

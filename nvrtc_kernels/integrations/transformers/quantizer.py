@@ -13,6 +13,7 @@ from ...checkpoints.json_files import read_object
 from ...checkpoints.schemes import MODELOPT_FORMATS, has_fp8_kv_cache, quantises_activations
 from ...checkpoints.sources import QUANT_FILE, Source
 from ...checkpoints.stored import CALIBRATION, StoredModel
+from ...checkpoints.transformers_names import Names
 from ...errors import UnsupportedError
 from ...jit import driver
 from ...quant.packed import DTYPE_NAMES
@@ -20,7 +21,6 @@ from .accounting import check_stored, refuse_missing_tensors, warn_of_non_finite
 from .config import METHOD, ModelOptConfig
 from .experts import LEAVES
 from .layers import install, untie
-from .naming import Names
 from .packing import load_target, packed_bytes
 from .saving import Dequantised, Saving, checksum
 from .targets import Target, find_targets

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...checkpoints.schemes import WEIGHTS_ALONE
+from ...checkpoints.transformers_names import saved_names
 from .config import ModelOptConfig
 from .layers import algorithms
-from .naming import saved_names
 
 _IN_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)(\.\w+)?")
 

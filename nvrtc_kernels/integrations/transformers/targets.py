@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from ...checkpoints.stored import StoredLayer, StoredModel
+from ...checkpoints.transformers_names import Names
 from ...errors import UnsupportedError
 from .experts import LEAVES
-from .naming import Names
 
 _EXPERT = re.compile(r"(.+)\.(\d+)\.([^.]+)")
 _STACKING = {"MergeModulelist", "Concatenate"}
