@@ -142,7 +142,7 @@ def test_hopper_gives_large_batches_fp8_activations(name, switch, engine, log, m
         assert_multiplies_by(layer, weight := exact(name, "mlp.down")[1])
         x = torch.randn(200, weight.shape[1], dtype=torch.bfloat16)
         expected = x.double() @ weight.T
-        assert 0.01 < (layer(x)[0] - expected).norm() / expected.norm() < 0.05
+        assert 0.01 < (layer.quant_method.apply(layer, x) - expected).norm() / expected.norm() < 0.05
     assert lines_with(log, "with FP8 activations in large batches") and not lines_with(log, "stays with vLLM")
 
 
