@@ -7,8 +7,12 @@ from typing import Any
 from ..checkpoints.headers import Found
 from .projections import Group, Projection, Span, column, row
 
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj"), "w13": ("w1", "w3")}
-_FUSED |= {"fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa")}
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
 COLUMNS = {
     *_FUSED["qkv_proj"],
     *_FUSED["gate_up_proj"],

@@ -17,7 +17,7 @@ from ...checkpoints.sources import QUANT_FILE
 
 METHOD = "modelopt"
 CLAIMS_ALL = ContextVar("claims_all", default=False)  # true inside load()
-HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "token", "revision", "local_files_only", "subfolder")
+_HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "token", "revision", "local_files_only", "subfolder")
 
 
 class ModelOptConfig(QuantizationConfigMixin):
@@ -30,6 +30,10 @@ class ModelOptConfig(QuantizationConfigMixin):
 
     def to_dict(self) -> dict[str, Any]:
         return dict(self.values)
+
+
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
 def algorithm_of(format: str, per_row: bool, has_input_scale: bool) -> str:
@@ -76,7 +80,7 @@ def _read_quant_file_with_config() -> None:
     read_config = PreTrainedConfig.get_config_dict.__func__  # type: ignore[attr-defined]
 
     def get_config_dict(cls: type, /, pretrained_model_name_or_path: Any, **options: Any) -> Any:
-        place, hub = pretrained_model_name_or_path, {name: options[name] for name in HUB_OPTIONS if name in options}
+        place, hub = pretrained_model_name_or_path, hub_options(options)
         config, rest = read_config(cls, place, **options)
         inline = config.get("quantization_config") or {}
         if not isinstance(inline, dict):

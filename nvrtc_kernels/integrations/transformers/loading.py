@@ -8,15 +8,13 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 from ...checkpoints.schemes import read_scheme
 from ...checkpoints.sources import Source
 from ...errors import UnsupportedError
-from .config import CLAIMS_ALL, HUB_OPTIONS, needs_own_loader
+from .config import CLAIMS_ALL, hub_options, needs_own_loader
 from .quantizer import ModelOptQuantizer
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> Any:
-    """AutoModelForCausalLM.from_pretrained, with every quantised layer on our kernels, or else a refusal."""
-    config = PreTrainedConfig.get_config_dict(path, **{name: options[name] for name in HUB_OPTIONS if name in options})[
-        0
-    ]
+    """AutoModelForCausalLM.from_pretrained through our loader. It refuses a checkpoint that is not for that loader."""
+    config, _ = PreTrainedConfig.get_config_dict(path, **hub_options(options))
     if not config:
         raise ValueError(f"{os.fspath(path)} has no config.json, which gives the model's dimensions")
     source = Source(config, {})
