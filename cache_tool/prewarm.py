@@ -172,6 +172,9 @@ def _print_report(report: PrewarmReport, dry_run: bool) -> None:
         for s in report.shapes
     ]
     print_table(("op", "format", "shape", "tp", "GPUs", "layers"), rows)
+    answers = ((s["op"], s["format"], *each) for s in report.shapes for each in s.get("plugins", {}).items())
+    for op, format, gpu, answer in dict.fromkeys(answers):
+        typer.echo(f"In vLLM and SGLang on {gpu}, {op} in {format}: {answer}")
     for note in report.notes:
         typer.echo(f"note: {note}")
     built = f"{report.kernels - report.cached} to compile" if dry_run else f"{report.compiled} compiled"

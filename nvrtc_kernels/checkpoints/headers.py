@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ..quant.formats import FORMATS, FP8_BLOCK, Format, ceil_div
-from .integers import AWQ
+from .algorithms import AWQ
 from .json_files import field, read_object
 from .names import canonical
 from .schemes import Scheme
@@ -18,6 +18,7 @@ _SCALED_BY_BYTES = {(4, "F8_E4M3"): "nvfp4"} | {
 }
 PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 SCALES = ("weight_scale", "weight_scale_inv", "scales")  # a layer's, in the several dialects
+STACK = re.compile(r"(.+\.experts)\.(gate_up_proj|up_proj|down_proj)(_blocks)?")  # of all experts' codes
 INDEX = "model.safetensors.index.json"
 Header = dict[str, tuple[str, list[int]]]  # each tensor's dtype and shape
 

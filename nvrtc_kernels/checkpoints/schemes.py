@@ -5,26 +5,13 @@ from typing import Any
 
 from ..errors import UnsupportedError
 from ..quant.formats import FORMATS
-from . import integers
+from . import algorithms
+from .algorithms import MODELOPT_ALGORITHMS, TRANSPOSED, Algorithm
 from .json_files import field, strings
 from .names import Rules
 from .sources import Source
 
-# The formats of compressed-tensors' float weights, by their bits and their group size.
-_FLOAT_GROUPS = {(4, 16): "nvfp4", (8, 0): "fp8", (4, 32): "mxfp4", (8, 32): "mxfp8"}
-# Names match exactly: NVFP4_AWQ and W4A8_NVFP4_FP8 are other formats.
-_ALGORITHMS = {
-    "NVFP4": "nvfp4",
-    "W4A16_NVFP4": "nvfp4",
-    "FP8": "fp8",
-    "FP8_PER_CHANNEL_PER_TOKEN": "fp8",
-    "FP8_PB_WO": "fp8_block",
-    "FP8_BLOCK_SCALES": "fp8_block",
-    "MXFP4": "mxfp4",
-    "W4A16_MXFP4": "mxfp4",
-    "MXFP8": "mxfp8",
-}
-MODELOPT_FORMATS = tuple(dict.fromkeys(_ALGORITHMS.values()))
+MODELOPT_FORMATS = tuple(dict.fromkeys(algorithm.format for algorithm in MODELOPT_ALGORITHMS.values()))
 # The algorithms that leave activations in 16 bits, by format.
 WEIGHT_ONLY = {"nvfp4": "W4A16_NVFP4", "fp8_block": "FP8_PB_WO", "mxfp4": "W4A16_MXFP4"}
 # What our own saves say, since ModelOpt has no such algorithm for FP8 or MXFP8.
@@ -33,22 +20,28 @@ WEIGHTS_ALONE = "weight_only"
 
 @dataclass(frozen=True)
 class Scheme:
-    """A format is one of FORMATS, or else the description of one that no kernel has."""
-
-    default: str | None  # of the ordinary linear layers
-    listed: Rules[str]
+    default: Algorithm | None  # of the ordinary linear layers
+    listed: Rules[Algorithm]
     excluded: Rules[bool]
     covers_head: bool = True  # whether `default` applies to lm_head
-    dialect: str = ""  # how its integers are stored, if not as compressed-tensors does it
+
+    @property
+    def dialect(self) -> str:
+        """How its integers are stored, if not as compressed-tensors does it."""
+        return self.default.dialect if self.default and self.default.dialect in TRANSPOSED else ""
+
+    def algorithm_of(self, name: str, *, by_default: bool = True) -> Algorithm | None:
+        listed = self.listed.get(name)
+        found = listed or (self.default if by_default and (self.covers_head or name != "lm_head") else None)
+        return None if found is None or self.excluded.get(name) else found
 
     def format_of(self, name: str, *, by_default: bool = True) -> str | None:
-        listed = self.listed.get(name)
-        format = listed or (self.default if by_default and (self.covers_head or name != "lm_head") else None)
-        return None if format is None or self.excluded.get(name) else format
+        """One of FORMATS, or else the description of one that no kernel has."""
+        return algorithm.format if (algorithm := self.algorithm_of(name, by_default=by_default)) else None
 
 
 def uniform_scheme(format: str) -> Scheme:
-    return Scheme(format, Rules({}), Rules({}))
+    return Scheme(Algorithm(format), Rules({}), Rules({}))
 
 
 def _descriptions(source: Source) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -68,8 +61,8 @@ def quantises_activations(source: Source) -> bool:
     if groups := field(inline, "config_groups", dict, {}):
         return any(field(groups, name, dict, {}).get("input_activations") for name in groups)
     entries = [*parts, *(entry for part in parts for entry in field(part, "quantized_layers", dict, {}).values())]
-    algorithms = {field(entry, "quant_algo", str, "").upper() for entry in entries if isinstance(entry, dict)}
-    return bool(algorithms & _ALGORITHMS.keys() - set(WEIGHT_ONLY.values()))
+    names = {field(entry, "quant_algo", str, "").upper() for entry in entries if isinstance(entry, dict)}
+    return bool(names & MODELOPT_ALGORITHMS.keys() - set(WEIGHT_ONLY.values()))
 
 
 def has_fp8_kv_cache(source: Source) -> bool:
@@ -92,30 +85,31 @@ def read_scheme(source: Source) -> Scheme | None:
     lists = ("exclude_modules", "ignore", "modules_to_not_convert", "ignored_layers")
     excluded = Rules({name: True for part in parts for key in lists for name in strings(part, key)})
 
-    algorithms = {algorithm.upper(): part for part in parts[::-1] if (algorithm := field(part, "quant_algo", str, ""))}
-    formats = {name if name == "MIXED_PRECISION" else _modelopt_format(part) for name, part in algorithms.items()}
-    if len(formats) > 1:
-        raise ValueError(f"config.json and hf_quant_config.json disagree on quant_algo: {' and '.join(algorithms)}")
-    if formats == {"MIXED_PRECISION"}:
+    named = {name.upper(): part for part in parts[::-1] if (name := field(part, "quant_algo", str, ""))}
+    found = {name: algorithms.modelopt(part) for name, part in named.items()}
+    if len({algorithm.format for algorithm in found.values()}) > 1:
+        raise ValueError(f"config.json and hf_quant_config.json disagree on quant_algo: {' and '.join(named)}")
+    native = _native_experts(source, inline) if method == "fp8" else {}
+    if "MIXED_PRECISION" in named:
         layers = {
             name: entry for part in parts[::-1] for name, entry in field(part, "quantized_layers", dict, {}).items()
         }
         if not layers:
             raise ValueError("quant_algo is MIXED_PRECISION, but no quantized_layers are listed")
-        listed = Rules({name: _modelopt_format(field(layers, name, dict, {})) for name in layers})
+        listed = Rules({name: algorithms.modelopt(field(layers, name, dict, {})) for name in layers} | native)
         if method == "fp8":  # ModelOpt requantised part of a native FP8 model, and what it ignored is still FP8
-            return Scheme(_native_fp8_format(inline), listed, Rules({}), covers_head=False)
+            return Scheme(algorithms.native_fp8(inline), listed, Rules({}), covers_head=False)
         return Scheme(None, listed, excluded)
-    if formats:
-        return Scheme(_supported(formats.pop()), Rules({}), excluded)
+    if found:
+        return Scheme(_supported(found.popitem()[1]), Rules({}), excluded)
     if field(inline, "config_groups", dict, {}):
-        targets = group_formats(inline)
+        targets = group_algorithms(inline)
         return Scheme(targets.pop("Linear", None), Rules(targets), excluded)
     if method in ("fp8", "mxfp4"):
-        format = _native_fp8_format(inline) if method == "fp8" else method
-        return Scheme(_supported(format), Rules({}), excluded, covers_head=False)
+        default = algorithms.native_fp8(inline) if method == "fp8" else algorithms.NATIVE_MXFP4
+        return Scheme(_supported(default), Rules(native), excluded, covers_head=False)
     if method == "awq":
-        return Scheme(_supported(integers.awq_format(inline)), Rules({}), excluded, False, integers.AWQ)
+        return Scheme(_supported(algorithms.awq(inline)), Rules({}), excluded, covers_head=False)
     if method == "gptq":
         return _gptq_scheme(inline)
     if method not in ("", "modelopt", "compressed-tensors"):
@@ -125,59 +119,35 @@ def read_scheme(source: Source) -> Scheme | None:
     return None
 
 
+def _native_experts(source: Source, inline: dict[str, Any]) -> dict[str, Algorithm]:
+    """Some native FP8 checkpoints, such as DeepSeek V4's, keep their routed experts in MXFP4."""
+    dtypes = source.text_config.get("expert_dtype"), inline.get("expert_dtype"), inline.get("store_dtype")
+    return {r"re:.*\.experts\.": algorithms.NATIVE_MXFP4} if "fp4" in dtypes or "mxfp4" in dtypes else {}
+
+
 def _gptq_scheme(settings: dict[str, Any]) -> Scheme:
-    overrides, default = integers.gptq_overrides(settings), _supported(integers.gptq_format(settings))
-    listed = Rules({pattern: format for pattern, format in overrides.items() if format})
-    excluded = Rules({pattern: True for pattern, format in overrides.items() if not format})
-    return Scheme(default, listed, excluded, field(settings, "lm_head", bool, False), integers.gptq_dialect(settings))
+    """Each key of `dynamic` is a regular expression. One that starts with -: leaves layers unquantised."""
+    default, dynamic = _supported(algorithms.gptq(settings)), field(settings, "dynamic", dict, {})
+    listed, excluded = {}, {}
+    for key in dynamic:
+        if key.startswith("-:"):
+            excluded[f"re:{key[2:]}"] = True
+        else:
+            listed[f"re:{key.removeprefix('+:')}"] = algorithms.gptq(settings | field(dynamic, key, dict, {}))
+    return Scheme(default, Rules(listed), Rules(excluded), field(settings, "lm_head", bool, False))
 
 
-def group_formats(config: dict[str, Any]) -> dict[str, str]:
-    """The format of each target of compressed-tensors' groups."""
-    groups, targets = field(config, "config_groups", dict, {}), dict[str, str]()
+def group_algorithms(config: dict[str, Any]) -> dict[str, Algorithm]:
+    """That of each target of compressed-tensors' groups."""
+    groups, targets = field(config, "config_groups", dict, {}), dict[str, Algorithm]()
     for group in (field(groups, name, dict, {}) for name in groups):
-        if weights := field(group, "weights", dict, None):
-            targets |= dict.fromkeys(strings(group, "targets"), _group_format(weights))
+        if field(group, "weights", dict, None):
+            targets |= dict.fromkeys(strings(group, "targets"), algorithms.compressed(group))
     return targets
 
 
-def _supported(format: str) -> str:
-    if format not in FORMATS:
-        known = f"; the supported algorithms are {', '.join(_ALGORITHMS)}" * format.startswith("quant_algo")
+def _supported(algorithm: Algorithm) -> Algorithm:
+    if (format := algorithm.format) not in FORMATS:
+        known = f"; the supported algorithms are {', '.join(MODELOPT_ALGORITHMS)}" * format.startswith("quant_algo")
         raise UnsupportedError(f"{format} is not supported{known}")
-    return format
-
-
-def _modelopt_format(entry: dict[str, Any]) -> str:
-    algorithm = field(entry, "quant_algo", str, "").upper()
-    if (format := _ALGORITHMS.get(algorithm)) is None:
-        return f"quant_algo {algorithm or 'null'}"
-    expected = FORMATS[format].block[1]
-    if expected and (group := field(entry, "group_size", int, expected)) != expected:
-        return f"quant_algo {algorithm} with group_size {group}"
-    return format
-
-
-def _block_format(block: object) -> str | None:
-    """compressed-tensors once wrote "128x128"."""
-    formats = (each for each in FORMATS.values() if each.has_block_scales)
-    return next((each.name for each in formats if block in (list(each.block), "{}x{}".format(*each.block))), None)
-
-
-def _native_fp8_format(config: dict[str, Any]) -> str:
-    if (encoding := field(config, "fmt", str, "e4m3").lower()) not in ("e4m3", "float8_e4m3fn"):
-        return f"FP8 with fmt {encoding}"
-    if (block := config.get("weight_block_size")) is None:
-        return "fp8"
-    return _block_format(block) or f"FP8 with weight_block_size {block}"
-
-
-def _group_format(weights: dict[str, Any]) -> str:
-    kind, bits = field(weights, "type", str, "int").lower(), field(weights, "num_bits", int, 8)
-    group, block = field(weights, "group_size", int, 0), weights.get("block_structure")
-    if kind == "int":
-        return integers.compressed_format(weights)
-    format = _FLOAT_GROUPS.get((bits, max(group, 0))) if block is None else bits == 8 and _block_format(block)
-    if kind == "float" and format:
-        return format
-    return f"{kind}{bits} weights with scales per {block or group or 'tensor or row'}"
+    return algorithm

@@ -17,6 +17,7 @@ from .headers import SCALES, Header, quantised_layers, read_header, read_index
 from .names import canonical
 from .schemes import read_scheme
 from .sources import Source
+from .stacks import Part, unstacked
 
 # A layer's tensors, as ModelOpt and then as other exporters name them.
 _WEIGHTS = ("weight", "weight_packed", "qweight")
@@ -43,10 +44,14 @@ def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 class StoredModel:
-    def __init__(self, files: Iterable[Path], source: Source) -> None:
+    """`interleaved` says that the gate's rows and up's take turns in a stack of experts."""
+
+    def __init__(self, files: Iterable[Path], source: Source, interleaved: bool = False) -> None:
         self._paths: dict[str, Path] = {}
         self._files: dict[Path, Any] = {}
-        self.header = header = self._read_headers(list(files))
+        self._parts: dict[str, Part] = {}
+        header, self._parts = unstacked(self._read_headers(list(files)), interleaved)
+        self.header = header
         self.leaves: dict[str, list[str]] = {}  # each module's tensors
         for key in header:
             module, _, leaf = key.rpartition(".")
@@ -88,7 +93,7 @@ class StoredModel:
         if declared and declared not in FORMATS:
             raise UnsupportedError(f"cannot load {name}: {declared} is not supported")
         if name not in self.leaves:
-            raise UnsupportedError(f"cannot load {name}: quantised experts must be stored one by one, not stacked")
+            raise UnsupportedError(f"cannot load {name}: no supported dialect stacks its experts in this way")
         known: tuple[str, ...] = (*_WEIGHTS, *SCALES, *_GLOBAL_SCALES, *CALIBRATION, "bias")
         if declared and FORMATS[declared].whole_row:
             known = (*_WEIGHTS, *SCALES, *unpacking.LEAVES, *CALIBRATION, "bias")
@@ -151,6 +156,8 @@ class StoredModel:
         return {leaf.replace("_global", ""): self._multiplier(f"{name}.{leaf}").clone() for leaf in leaves}
 
     def tensor(self, key: str) -> torch.Tensor:
+        if part := self._parts.get(key):
+            return part.of(self.tensor(part.key)).contiguous()
         tensor: torch.Tensor = self._open(self._paths[key]).get_tensor(key)
         return tensor
 

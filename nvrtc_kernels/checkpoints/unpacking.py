@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..quant.formats import Format
 from ..quant.formats.codec import nibbles
-from .integers import AWQ, GPTQ_V1, GPTQ_V2
+from .algorithms import AWQ, GPTQ_V1, TRANSPOSED
 
 LEAVES = ("qweight", "qzeros", "scales", "g_idx", "weight_zero_point", "weight_shape")  # that only integers have
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that holds each of its eight rows
@@ -24,7 +24,7 @@ def unpack(
 ) -> tuple[Tensor, Tensor, None, Tensor | None]:
     """The codes' and the scales' shapes are already checked."""
     bits, groups, middle = format.bits, k // (format.group or k), 1 << format.bits - 1
-    if dialect in (AWQ, GPTQ_V1, GPTQ_V2):
+    if dialect in TRANSPOSED:
         codes = _awq_rows(tensors["qweight"]) if dialect == AWQ else _fields(tensors["qweight"].T, bits)
         scales, zeros = tensors["scales"].T, _checked(tensors, "qzeros", [groups, n * bits // 32])
         zeros = _awq_rows(zeros) if dialect == AWQ else _fields(zeros, bits).T
@@ -37,7 +37,7 @@ def unpack(
     else:
         stored = tensors["weight"] if "weight" in tensors else tensors["weight_packed"]
         codes = _unsigned(stored, bits, "weight") if stored.dtype == torch.int8 else _fields(stored, bits)
-        scales, zeros = tensors["weight_scale"], torch.full((n, groups), middle, dtype=torch.uint8)
+        scales, zeros = tensors["weight_scale"], codes.new_full((n, groups), middle)
         scales = scales.reshape(1, 1).expand(n, 1) if scales.numel() == 1 else scales
         if format.has_zero_point or "weight_zero_point" in tensors:
             zeros = _compressed_zeros(tensors, bits, n, groups)

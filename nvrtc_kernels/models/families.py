@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..checkpoints.json_files import field, strings
-from ..quant.formats import MAX_DIM, MAX_EXPERTS
+from ..quant.formats import MAX_DIM, MAX_EXPERTS, ceil_div
 from .projections import Group, Projection, Span, column, row
 
 MAX_LAYERS = 1024
+# nk.moe's name for an activation, by transformers' name and whether the experts are gated.
+_ACTIVATIONS = {("silu", True): "swiglu", ("swish", True): "swiglu", ("swigluoai", True): "swiglu_oai"}
+_ACTIVATIONS |= {("gelu_pytorch_tanh", True): "geglu", ("gelu_new", True): "geglu", ("relu2", False): "relu2"}
 
 
 class Config:
@@ -41,10 +44,11 @@ def _attention(c: Config, module: str, gated: bool = False) -> Iterator[Group]:
     yield Group(module, (row("o_proj", c.hidden, Span(heads, dim)),))
 
 
-def _mlp(module: str, hidden: int, width: int, *, gated: bool = True, experts: int = 0) -> Iterator[Group]:
-    ups = tuple(column(name, hidden, Span(width)) for name in (("gate_proj", "up_proj") if gated else ("up_proj",)))
+def _mlp(module: str, hidden: int, width: int | Span, *, gated: bool = True, experts: int = 0) -> Iterator[Group]:
+    span = Span(width) if isinstance(width, int) else width
+    ups = tuple(column(name, hidden, span) for name in (("gate_proj", "up_proj") if gated else ("up_proj",)))
     yield Group(module, ups, "gate_up_proj" if gated else "", experts)
-    yield Group(module, (row("down_proj", hidden, Span(width)),), "", experts)
+    yield Group(module, (row("down_proj", hidden, span),), "", experts)
 
 
 def _routed(
@@ -176,19 +180,28 @@ def _gpt_oss(c: Config) -> Iterator[Group]:
     for _, layer in c.layers():
         yield from _attention(c, f"{layer}.self_attn")
         experts = c.size("num_local_experts", most=MAX_EXPERTS)
-        yield from _mlp(f"{layer}.mlp.experts", c.hidden, c.size("intermediate_size"), experts=experts)
+        width = Span(ceil_div(c.size("intermediate_size"), 32), 32, padded=True)
+        yield from _mlp(f"{layer}.mlp.experts", c.hidden, width, experts=experts)
 
 
-def experts_activation(values: dict[str, Any], gated: bool) -> str:
-    """nk.moe's name for it. Raises ValueError for experts that compute something else."""
-    usual = "silu" if gated else "relu2"
+def experts_function(values: dict[str, Any], gated: bool) -> tuple[str, float | None, bool]:
+    """nk.moe's activation and limit, and whether there are biases. Raises ValueError if it has no such activation."""
     names = (values.get(key) for key in ("mlp_hidden_act", "hidden_act", "hidden_activation"))
-    function = str(next(filter(None, names), usual)).lower()
-    if values.get("model_type") == "gpt_oss" or values.get("swiglu_limit"):
-        raise ValueError("experts with a clamped activation are not supported")
-    if function.replace("swish", "silu") != usual:
-        raise ValueError(f"{'gated' if gated else 'ungated'} experts with the activation {function} are not supported")
-    return "swiglu" if gated else "relu2"
+    is_gpt_oss, limit = values.get("model_type") == "gpt_oss", values.get("swiglu_limit") or None
+    if (name := next(filter(None, names), None)) is None and values.get("model_type") not in FAMILIES:
+        raise ValueError("the config does not name the experts' activation")
+    name = "swigluoai" if is_gpt_oss else str(name or ("silu" if gated else "relu2")).lower()
+    alpha = values.get("swiglu_alpha")
+    activation = _ACTIVATIONS.get((name, gated))
+    if activation == "swiglu" and alpha == 1.702:
+        activation = "swiglu_oai"
+    if activation is None or alpha not in (None, 1.702):
+        shifted = f" and an alpha of {alpha}" * bool(alpha)
+        kind = "gated" if gated else "ungated"
+        raise ValueError(f"{kind} experts with the activation {name}{shifted} are not supported")
+    if limit is not None and type(limit) not in (int, float):
+        raise ValueError(f"the config's swiglu_limit must be a number, not {str(limit)[:80]!r}")
+    return activation, 7.0 if is_gpt_oss and limit is None else limit and float(limit), is_gpt_oss
 
 
 FAMILIES: dict[str, Callable[[Config], Iterator[Group]]] = {

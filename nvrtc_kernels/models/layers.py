@@ -7,14 +7,15 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from ..checkpoints.headers import Found, read_headers
+from ..checkpoints.algorithms import Algorithm
+from ..checkpoints.headers import STACK, Found, read_headers
 from ..checkpoints.names import Rules, canonical
 from ..checkpoints.schemes import Scheme, has_fp8_kv_cache, read_scheme, uniform_scheme
 from ..checkpoints.sources import Source
 from ..errors import UnsupportedError
 from ..quant.formats import FORMATS, Format, check_shape, get_format, refined
 from .attention import Attention, attention_layers, has_attention
-from .families import FAMILIES, experts_activation, family_groups
+from .families import FAMILIES, experts_function, family_groups
 from .projections import Group, Projection
 from .usual_names import header_groups
 
@@ -43,6 +44,8 @@ class Experts:
     up_format: str
     down_format: str
     activation: str
+    limit: float | None = None
+    has_bias: bool = False
 
 
 @dataclass
@@ -51,7 +54,8 @@ class Listing:
 
     layers: dict[Layer, set[str]] = field(default_factory=dict)
     skipped: dict[tuple[str, str], set[str]] = field(default_factory=dict)  # by op and reason
-    experts: dict[Experts, None] = field(default_factory=dict)  # the layers of the op "moe", paired
+    algorithms: dict[Layer, dict[Algorithm, None]] = field(default_factory=dict)  # that each shape's layers have
+    experts: dict[Experts, Layer] = field(default_factory=dict)  # the layers of the op "moe", paired; with the first
     attention: dict[Attention, set[str]] = field(default_factory=dict)
     fp8_kv: bool = False  # whether the checkpoint was made for an FP8 KV cache
     fp16: bool = False  # whether its own dtype is that
@@ -84,7 +88,10 @@ def list_layers(
         raise ValueError(faults[0])
     # A clone without its weights has only pointer files. The configs give most layers all the same.
     listing.unread = [f"{fault}; any layer that only this file gives is left out" for fault in faults[:3]]
-    meta = None if known or in_files else _meta_model(config)
+    stacks = [name for name in in_files if STACK.fullmatch(name)]  # only a config tells which way they lie
+    meta = None if known or (in_files and not (stacks and _is_described(config))) else _meta_model(config)
+    if (known or meta) and scheme:
+        in_files = {name: found for name, found in in_files.items() if name not in stacks}
     config = meta.values if meta else config
     for tp in tps:
         lister = _Lister(listing, tp, expert_parallel, in_files)
@@ -97,7 +104,7 @@ def list_layers(
         unseen = {
             name: _as_declared(name, found, scheme) for name, found in in_files.items() if name not in lister.seen
         }
-        _add_from_headers(lister, unseen, source)
+        _add_from_headers(lister, unseen, source, scheme)
         lister.pair_experts(config)
     if (known or meta) and scheme:
         covered = {name.rsplit(".", depth)[0] for name in in_files for depth in range(3)}
@@ -117,14 +124,21 @@ def list_layers(
     return listing
 
 
-def _meta_model(config: dict[str, Any]) -> "MetaModel":
-    cause = "transformers is not installed"
-    if importlib.util.find_spec("transformers"):
-        from .meta_device import MetaModel, knows
+def _is_described(config: dict[str, Any]) -> bool:
+    if not importlib.util.find_spec("transformers"):
+        return False
+    from .meta_device import knows
 
-        if knows(config.get("model_type")):
-            return MetaModel(config)
-        cause = "transformers does not know it"
+    return knows(config.get("model_type"))
+
+
+def _meta_model(config: dict[str, Any]) -> "MetaModel":
+    if _is_described(config):
+        from .meta_device import MetaModel
+
+        return MetaModel(config)
+    is_installed = importlib.util.find_spec("transformers")
+    cause = "transformers does not know it" if is_installed else "transformers is not installed"
     raise UnsupportedError(
         f"model_type {config.get('model_type')!r} is not built in, {cause}, and no safetensors file beside the config "
         "has quantised layers; give the quantised checkpoint's folder, or each shape with --shape"
@@ -151,8 +165,11 @@ def _as_declared(name: str, found: Found, scheme: Scheme | None) -> Found:
     return replace(found, format=format) if format and found.agrees(format, found.n, found.k) else found
 
 
-def _add_from_headers(lister: "_Lister", found: dict[str, Found], source: Source) -> None:
-    scheme = Scheme(None, Rules({name: layer.format for name, layer in found.items()}), Rules({}))
+def _add_from_headers(lister: "_Lister", found: dict[str, Found], source: Source, declared: Scheme | None) -> None:
+    def algorithm(name: str, format: str) -> Algorithm:
+        return replace((declared and declared.algorithm_of(name)) or Algorithm(format), format=format)
+
+    scheme = Scheme(None, Rules({name: algorithm(name, layer.format) for name, layer in found.items()}), Rules({}))
     for group, cut_is_known in header_groups(found, source.text_config):
         lister.add(group, scheme, cut_is_known)
 
@@ -167,32 +184,32 @@ class _Lister:
         self.stacks: dict[str, tuple[dict[Layer, bool], dict[Layer, bool]]] = {}
 
     def add(self, group: Group, scheme: Scheme, cut_is_known: bool) -> None:
-        combinations: dict[tuple[str | None, ...], None] = {}
+        combinations: dict[tuple[Algorithm | None, ...], None] = {}
         for prefix in [f"{expert}." for expert in range(group.experts)] or [""]:
             names = [group.path(prefix + part.name) for part in group.parts]
-            formats = tuple(
-                scheme.format_of(name, by_default=part.by_default)
+            found = tuple(
+                scheme.algorithm_of(name, by_default=part.by_default)
                 for name, part in zip(names, group.parts, strict=True)
             )
-            for name, part, format in zip(names, group.parts, formats, strict=True):
-                if format and name in self.in_files and self.in_files[name].agrees(format, *part.shape(1)):
+            for name, part, each in zip(names, group.parts, found, strict=True):
+                if each and name in self.in_files and self.in_files[name].agrees(each.format, *part.shape(1)):
                     self.seen.add(name)
-            combinations[formats] = None
-        for formats in combinations:
-            if any(formats) and self.tp > 1 and not cut_is_known:
+            combinations[found] = None
+        for found in combinations:
+            if any(found) and self.tp > 1 and not cut_is_known:
                 reason = "how an engine cuts it is unknown; give its shard with --shape"
                 self.listing.skip([group.path(group.parts[0].name)], reason)
                 continue
-            fuses = bool(group.fused) and len(set(formats)) == 1
-            if fuses and formats[0]:
-                self._add_layer(group, group.fused, group.parts, formats[0])
-            for part, format in zip(group.parts, formats, strict=True):
-                if format and not (fuses and group.experts):  # experts only ever run fused
-                    self._add_layer(group, part.name, (part,), format)
+            fuses = bool(group.fused) and len({each and each.format for each in found}) == 1
+            if fuses and found[0]:
+                self._add_layer(group, group.fused, group.parts, found[0])
+            for part, each in zip(group.parts, found, strict=True):
+                if each and not (fuses and group.experts):  # experts only ever run fused
+                    self._add_layer(group, part.name, (part,), each)
 
-    def _add_layer(self, group: Group, leaf: str, parts: tuple[Projection, ...], format: str) -> None:
+    def _add_layer(self, group: Group, leaf: str, parts: tuple[Projection, ...], algorithm: Algorithm) -> None:
         name, op = _without_numbers(group.path(leaf)), "moe" if group.experts else "linear"
-        if format not in FORMATS:
+        if (format := algorithm.format) not in FORMATS:
             self.listing.skip([name], f"{format} is not supported", op)
             return
         by_expert = bool(group.experts) and self.expert_parallel
@@ -206,6 +223,7 @@ class _Lister:
             return
         layer = Layer(op, shard_format.name, n, k, group.experts // (self.tp if by_expert else 1))
         self.listing.layers.setdefault(layer, set()).add(name)
+        self.listing.algorithms.setdefault(layer, {})[algorithm] = None
         self.listing.note_tp(layer, self.tp)
         if group.experts:
             ups, downs = self.stacks.setdefault(group.module, ({}, {}))
@@ -216,8 +234,8 @@ class _Lister:
             pairs = [(up, down) for up, down in product(ups, downs) if (up.k, up.n) == (down.n, down.k * (1 + ups[up]))]
             try:
                 for up, down in pairs:
-                    activation = experts_activation(config, ups[up])
-                    self.listing.experts[Experts(up.experts, up.k, down.k, up.format, down.format, activation)] = None
+                    function = experts_function(config, ups[up])
+                    self.listing.experts[Experts(up.experts, up.k, down.k, up.format, down.format, *function)] = up
                 if not pairs:
                     self.listing.notes.append(f"{_without_numbers(module)}: nk.moe needs both its layers quantised")
             except ValueError as error:

@@ -10,8 +10,11 @@ class Span:
     units: int
     unit_size: int = 1
     replicable: bool = False  # with fewer units than ranks, ranks share one, as for KV heads
+    padded: bool = False  # every rank gets as many units, and the last ones' are partly zeros
 
     def shard(self, tp: int) -> int:
+        if self.padded:
+            return -(-self.units // tp) * self.unit_size
         if self.replicable and tp % self.units == 0:
             return self.unit_size
         if self.units % tp:

@@ -17,10 +17,10 @@ def define_op(name: str, signature: str, run: Callable[..., Any], fake: Callable
 
 
 def define_op_with_out(name: str, inputs: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """An op that returns one tensor, and `name`_out, which gives `run` that tensor as a last argument."""
+    """An op that returns one tensor, and `name`_out, which gives `run` that tensor as `out`."""
 
     def run_out(*arguments: Any) -> None:
-        run(*arguments)
+        run(*arguments[:-1], out=arguments[-1])
 
     define_op(name, f"({inputs}) -> Tensor", run, fake)
     define_op(f"{name}_out", f"({inputs}, Tensor(a!) out) -> ()", run_out, lambda *_: None)

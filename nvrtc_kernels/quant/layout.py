@@ -171,15 +171,15 @@ def _pad(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return torch.nn.functional.pad(matrix, (0, columns - matrix.shape[-1], 0, rows - matrix.shape[-2])).contiguous()
 
 
-@cache
 def _piece_order(device: torch.device) -> Tensor:
     """Its own inverse."""
-    return torch.tensor([4 * g + (piece ^ g // 2) for g in range(8) for piece in range(4)], device=device)
+    places = torch.arange(32, device=device)
+    return places ^ places // 8
 
 
 def _shuffle(words: Tensor, code_bits: CodeBits, *, inverse: bool) -> Tensor:
     """Moves the bits within each word, given as its four bytes in the last dimension."""
-    tables = _shuffle_tables(code_bits, inverse, words.device)
+    tables = _shuffle_tables(code_bits, inverse).to(words.device)
     moved = tables[0].index_select(0, words[..., 0].int().flatten())
     for byte in range(1, 4):
         moved |= tables[byte].index_select(0, words[..., byte].int().flatten())
@@ -187,8 +187,11 @@ def _shuffle(words: Tensor, code_bits: CodeBits, *, inverse: bool) -> Tensor:
 
 
 @cache
-def _shuffle_tables(code_bits: CodeBits, inverse: bool, device: torch.device) -> Tensor:
-    """[4, 256]: what each value of each byte contributes to the shuffled word."""
+def _shuffle_tables(code_bits: CodeBits, inverse: bool) -> Tensor:
+    """[4, 256]: what each value of each byte contributes to the shuffled word.
+
+    It is kept on the CPU, because an engine may discard all that was allocated on the GPU while it loaded a model.
+    """
     places = [(place + 16 * second) % 32 for pair in code_bits for second in (0, 1) for place in pair]
     if inverse:
         places = [places.index(bit) for bit in range(32)]
@@ -196,4 +199,4 @@ def _shuffle_tables(code_bits: CodeBits, inverse: bool, device: torch.device) ->
         [sum((value >> bit & 1) << places[8 * byte + bit] for bit in range(8)) for value in range(256)]
         for byte in range(4)
     ]
-    return torch.tensor(words, dtype=torch.int64, device="cpu").to(torch.int32).to(device)
+    return torch.tensor(words, dtype=torch.int64, device="cpu").to(torch.int32)

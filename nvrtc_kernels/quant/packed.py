@@ -145,6 +145,7 @@ class PackedWeight:
     @without_autocast
     def _fill(self, stored: Checkpoint, input_scale: torch.Tensor | None) -> "PackedWeight":
         storage = self._storage()
+        self._scales.zero_()  # its padding too, in case an engine has discarded this memory
         factors = storage.write(stored)
         if input_scale is not None:
             factors["input_scale"] = self._scales[..., -1] = input_scale

@@ -31,6 +31,16 @@ def naming(name: str) -> Iterator[None]:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
 
 
+def halves_apart(stack: Tensor) -> Tensor:
+    """For [E, 2I, ...] whose gate rows and up rows take turns: the gate's rows, and then up's."""
+    return torch.unflatten(stack, 1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
+def halves_interleaved(stack: Tensor) -> Tensor:
+    """The inverse of halves_apart."""
+    return torch.unflatten(stack, 1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
 @overload
 def fuse_shards(  # type: ignore[overload-overlap]
     shards: Sequence[ShardWithZeroPoint], format: str, *, name: str = ""

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..checkpoints.algorithms import Algorithm
 from ..checkpoints.sources import find_source
 from ..errors import UnsupportedError
 from ..jit import driver
@@ -20,6 +21,7 @@ from ..models.layers import Layer, Listing, add_attention, list_layers
 from ..ops.mm_fp4.plan import GATE as FP4_GATE
 from ..ops.registry import OPS
 from ..quant.formats import get_format
+from .engine_rule import Situation
 from .problems import Serving, attention_problems, caches_of, fp4_problems, weight_problems
 
 if TYPE_CHECKING:
@@ -85,7 +87,8 @@ class Job:
 
         for layer, names in listing.layers.items():
             if layer.op in wanted:
-                report(asdict(layer), layer, names)
+                plugins = {target.name: _plugins(listing.algorithms[layer], target) for target in targets}
+                report(asdict(layer) | {"plugins": plugins}, layer, names)
             if layer.op == "linear" and "linear" in wanted:
                 add("linear", names, partial(weight_problems, layer, serving))
         fp4_layers = [layer for layer in listing.layers if (layer.op, layer.format) == ("linear", "nvfp4")]
@@ -153,6 +156,11 @@ class Job:
             pool.shutdown(cancel_futures=True)
         report.cached = report.kernels - report.compiled
         return report
+
+
+def _plugins(algorithms: Iterable[Algorithm], target: Target) -> str:
+    """What the engine plugins do with such layers, unless a switch is set."""
+    return "; ".join(dict.fromkeys(Situation(target.capability).answer(each) for each in algorithms))
 
 
 def _attention_shape(layer: Attention, page_size: int, fp8: bool) -> dict[str, Any]:

@@ -5,19 +5,19 @@ from dataclasses import asdict, dataclass
 from itertools import product
 from typing import Any
 
+from ..checkpoints.algorithms import Algorithm
 from ..jit.target import Target
 from ..models.attention import Attention
 from ..models.layers import Experts, Layer
-from ..ops.attention.problem import MAX_LENGTH, AttentionProblem, MergeProblem
-from ..ops.gemm.fp8 import beats_engines
+from ..ops.attention.problem import MAX_LENGTH, PAGE_CLASSES, AttentionProblem, MergeProblem
 from ..ops.gemm.problem import LinearProblem
 from ..ops.mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from ..ops.moe.problem import MoeProblem
 from ..quant.formats import Format, dtype_name, get_format
 from ..quant.inputs import FP8, check_input_format
+from .engine_rule import Situation
 
 _FP8 = ("fp8", "fp8_e4m3", "float8_e4m3fn")
-_USUAL_PAGE_SIZE = 16  # vLLM's; SGLang's is 1
 _VERSIONS = (3, 4)  # of FlashAttention's interface
 
 
@@ -45,7 +45,9 @@ class Serving:
     def input_formats(self, formats: Sequence[Format], target: Target) -> list[str | None]:
         """Always 16 bits. FP8 too where it is asked for and possible, or where the engine plugins would choose it."""
         asked = self.input_format and all(format.takes_fp8 for format in formats)
-        return [None, FP8] if asked or all(beats_engines(format, target.capability) for format in formats) else [None]
+        situation = Situation(target.capability)
+        chosen = all(situation.input_format(Algorithm(format.name, activations="FP8")) for format in formats)
+        return [None, FP8] if asked or chosen else [None]
 
     def fp8_caches(self, checkpoint_has_one: bool) -> set[bool]:
         """Whether the paged cache is FP8: one answer, or both."""
@@ -84,7 +86,9 @@ def caches_of(layer: Attention, serving: Serving, fp8_kv: bool) -> list[tuple[in
 
     transformers, and an engine's prefill, have 16 bits and no pages. Speculative trees see any cache as pages of 1.
     """
-    sizes = 1, *(serving.page_sizes or [_USUAL_PAGE_SIZE])
+    sizes = 1, *(serving.page_sizes or sorted(PAGE_CLASSES))
+    # Any model can be served with an FP8 cache, so by default it gets those kernels where they exist.
+    fp8_kv |= not (serving.kv_dtypes or layer.absorbed or layer.head_dim % 16 or layer.value_dim % 16)
     paged = product(sizes, sorted(serving.fp8_caches(fp8_kv))) if layer.cached else ()
     return list(dict.fromkeys([*([] if layer.absorbed else [(0, False)]), *paged]))
 

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nvrtc_kernels.integrations.transformers import quantize_model
+from tests.support import dialects
 from tests.support.paths import GOLDEN
 from tests.support.twins import edited, tiny
 
@@ -47,10 +48,36 @@ MODELS = {
         {"*.mlp.*_proj": "nvfp4", "experts": "nvfp4", "o_proj": "nvfp4"},
     ),
 }
+# Two ranks can cut each of these. The first layer is dense, and the second has experts.
+MIXED = {"num_experts": 4, "num_hidden_layers": 2, "mlp_only_layers": [0], "head_dim": 64, "intermediate_size": 256}
+DIALECTS = {
+    "awq": (dialects.awq(64), {"moe_intermediate_size": 128}),
+    "gptq": (dialects.gptq(group=32), {"moe_intermediate_size": 128}),
+    "gptq by rows": (dialects.gptq(8, -1), {"moe_intermediate_size": 128}),
+    "packed": (dialects.compressed(group=64, symmetric=False), {"moe_intermediate_size": 128}),
+    "fp8 blocks": (dialects.native_fp8(), {"moe_intermediate_size": 192}),  # a rank's part ends inside a block
+    "fp8": (dialects.native_fp8(None), {}),
+}
+SAVED = "fp8", "fp8_block", "mxfp4", "mxfp8"
+MAKERS = sorted(f"dialects/{each.name}" for each in (GOLDEN / "dialects").glob("*_*"))
 
 
 def write(name, folder):
-    """A golden export; "rescaled" and its name, for other weights and unequal scales; or one of MODELS."""
+    """A golden export; "rescaled" and its name, for other weights and unequal scales; one of MODELS or DIALECTS;
+    "gpt-oss"; or "saved" and one of SAVED. A twin that write_twin cannot make is left beside it."""
+    torch.manual_seed(1)
+    if name == "gpt-oss":
+        return dialects.write_gpt_oss(dialects.tiny_gpt_oss(**SIZES | {"head_dim": 64}), folder)[0]
+    if name == "fp8 deepseek_v3":
+        model = tiny("deepseek_v3", **SIZES | MODELS["deepseek_v3"][0] | {"moe_intermediate_size": 128})
+        return dialects.write_checkpoint(model, dialects.native_fp8(), folder, _spare)[0]
+    if name in DIALECTS:
+        dialect, sizes = DIALECTS[name]
+        return dialects.write_checkpoint(tiny("qwen3_moe", **SIZES | MOE | MIXED | sizes), dialect, folder, _spare)[0]
+    if name.startswith("saved "):
+        model = tiny("qwen3_moe", **SIZES | MOE | MIXED | {"moe_intermediate_size": 128})
+        quantize_model(model, name.removeprefix("saved ")).save_pretrained(folder)
+        return folder
     if name in MODELS:
         return _write_model(name, folder)
     if not name.startswith("rescaled "):
@@ -62,9 +89,14 @@ def write(name, folder):
     return folder
 
 
+def _spare(_, config):
+    """Engines quantise a router unless the config says otherwise."""
+    key = "ignore" if "ignore" in config else "modules_to_not_convert"
+    config[key] = ["lm_head", "model.layers.1.mlp.gate"]
+
+
 def _write_model(name, folder):
     values, formats = MODELS[name]
-    torch.manual_seed(1)
     model = tiny(name, **SIZES | values)
     quantize_model(model, formats).save_pretrained(folder)
     # Engines load FP8 experts only with a scale per tensor.

@@ -1,4 +1,5 @@
 import os
+import re
 
 import checkpoints
 import pytest
@@ -9,7 +10,8 @@ from nvrtc_kernels.jit.target import gpu_target
 
 # Every engine stays on loopback and reports to no one.
 os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_TARGET_DEVICE": "cpu"}
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+os.environ |= {} if torch.cuda.is_available() else {"VLLM_TARGET_DEVICE": "cpu"}
 os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an engine starts very slowly without its bytecode
 
@@ -33,4 +35,4 @@ def on_sm120(monkeypatch):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    return lambda name: checkpoints.write(name, tmp_path / name.replace(" ", "-"))
+    return lambda name: checkpoints.write(name, tmp_path / re.sub(r"\W", "-", name))

@@ -1,6 +1,8 @@
-"""What a plugin preloads, noted where it is the same with and without a GPU."""
+"""What a plugin preloads, noted in place of loading it where there is no GPU."""
 
 from dataclasses import asdict
+
+import torch
 
 from nvrtc_kernels.integrations.engines import attention, layers
 
@@ -12,18 +14,20 @@ def note(entry):
         preloaded.append(entry)
 
 
-def note_weights(w, w_down=None, *, activation="swiglu", batch_invariant=False):
+def note_weights(w, w_down=None, *, activation="swiglu", limit=None, has_bias=False, batch_invariant=False):
     common = {"dtype": {"torch.bfloat16": "bf16", "torch.float16": "fp16"}[str(w.dtype)]}
     common |= {"batch_invariant": batch_invariant, "input_format": w.input_format}
     if w_down is None:
-        note(["linear", {"n": w.shape[0], "k": w.shape[1], "format": w.format} | common])
+        note(["linear", {"n": w.shape[0], "k": w.shape[1], "format": w._format} | common])
     else:
         sizes = dict(zip(("experts", "hidden", "width"), w_down.shape, strict=True))
-        note(["moe", sizes | {"up_format": w.format, "down_format": w_down.format, "activation": activation} | common])
+        function = {"activation": activation, "limit": limit, "has_bias": has_bias}
+        note(["moe", sizes | {"up_format": w._format, "down_format": w_down._format} | function | common])
 
 
-layers.preload = note_weights
-attention.load_problem = lambda problem: note(["attention", asdict(problem)])
+if not torch.cuda.is_available():
+    layers.preload = note_weights
+    attention.load_problem = lambda problem: note(["attention", asdict(problem)])
 
 
 def report(model):

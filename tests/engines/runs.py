@@ -29,6 +29,7 @@ def free_port():
 def start(script, jobs, folder, beside=None, **env):
     """One process for each job. `beside` names a folder of the environment with an engine's official wheel."""
     path = [*([Path(sys.prefix, beside)] if beside else []), HERE, HERE.parents[1]]
+    path += filter(None, [os.environ.get("PYTHONPATH")])
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path)), "NVRTC_KERNELS_ENABLE": ALL} | env
     results, log = [folder / f"result-{rank}.json" for rank in range(len(jobs))], folder / "log"
     with log.open("w") as file:
@@ -53,9 +54,9 @@ def run(*arguments, **env):
 
 
 @torch.no_grad()
-def assert_like_transformers(outputs, folder, same_tokens=False):
+def assert_like_transformers(outputs, folder, same_tokens=False, slack=1):
     """Against the same model with dequantised weights, to within what bf16 costs transformers itself."""
-    twin = write_twin(folder, folder.with_name(f"{folder.name}-twin"))
+    twin = folder.with_name("twin") if folder.name == "model" else write_twin(folder, Path(f"{folder}-twin"))
     models = [load(twin, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
     tokens, found = (torch.tensor([each[key] for each in outputs]).flatten(0, 1) for key in ("tokens", "logprobs"))
     texts = [torch.tensor([prompt + each["tokens"][:-1]]) for prompt, each in zip(PROMPTS, outputs, strict=True)]
@@ -67,11 +68,11 @@ def assert_like_transformers(outputs, folder, same_tokens=False):
     print(f"errors: {errors.median() / spread:.4f}, at most {errors.max() / spread:.4f}; {rounding.median() / spread=}")
     # Rounding may flip a close choice of experts, which moves that one step further.
     outliers = 2 if "tiny_qwen3_moe" in folder.name else 0
-    assert errors.median() <= 1.5 * rounding.median() <= 0.03 * spread
-    assert (errors > 3 * rounding.median()).sum() <= outliers
+    assert errors.median() / slack <= 1.5 * rounding.median() <= 0.03 * spread
+    assert (errors / slack > 3 * rounding.median()).sum() <= outliers
     shortfall = exact.amax(1) - exact.gather(1, tokens[:, None])[:, 0]
     assert (shortfall <= (0 if same_tokens else 2 * (found - exact).abs().amax(1))).all()
-    assert (shortfall == 0).sum() >= len(tokens) - 2
+    assert (shortfall == 0).sum() >= len(tokens) - 2 * slack
 
 
 def prewarmed(folder, tp, expert_parallel=False, **serving):

@@ -1,6 +1,7 @@
 """SGLang's model runner generates on the CPU, through our layers and our hook in its FlashAttention backend."""
 
 import pytest
+from checkpoints import DIALECTS, MAKERS
 from runs import assert_like_transformers, assert_prewarmed, free_port, run, start
 
 
@@ -38,6 +39,16 @@ def test_other_models_generate(name, tp, ep, page_size, checkpoint, tmp_path):
     assert_like_transformers(results[0]["outputs"], folder)
     for result in results:
         assert_prewarmed(result["ranks"][0], folder, tp, ep > 1, page_sizes=[page_size])
+
+
+@pytest.mark.parametrize("name", [*MAKERS, *DIALECTS, "gpt-oss", "fp8 deepseek_v3"])
+def test_each_dialect_generates(name, checkpoint, tmp_path):
+    folder, tp = checkpoint(name), 1 if name in MAKERS else 2
+    results = run("sglang_generate.py", jobs(folder, tp), tmp_path, "sglang")
+    assert "stays with" not in (tmp_path / "log").read_text()
+    assert_like_transformers(results[0]["outputs"], folder)
+    for result in results:
+        assert_prewarmed(result["ranks"][0], folder, tp)
 
 
 @pytest.mark.parametrize(("name", "ep"), [("qwen3_5_text", 1), ("tiny_nemotron_h_mixed", 2)])

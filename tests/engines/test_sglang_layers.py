@@ -70,7 +70,7 @@ def test_an_unsupported_shape_gets_sglang_s_method(log):
     ("options", "reason"),
     [
         ({"activation": "gelu"}, "activation gelu"),
-        ({"swiglu_limit": 7.0}, "clamped"),
+        ({"gemm1_clamp_limit": 7.0}, "with a limit of 7"),
         ({"no_combine": True}, "summed"),
         ({"intermediate_size": 24}, "needs K to be a multiple of 16"),
     ],

@@ -1,6 +1,7 @@
 """vLLM generates on the CPU through our layers."""
 
 import pytest
+from checkpoints import DIALECTS, SAVED
 from runs import assert_like_transformers, assert_prewarmed, run, start
 
 TWO_RANKS = {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}
@@ -42,6 +43,24 @@ def test_experts_generate_on_two_ranks(name, expert_parallel, checkpoint, tmp_pa
     assert_like_transformers(result["outputs"], folder)
     for rank in result["ranks"]:
         assert_prewarmed(rank, folder, 2, expert_parallel)
+
+
+@pytest.mark.parametrize("name", [*DIALECTS, "gpt-oss", "fp8 deepseek_v3"])
+def test_each_dialect_generates_on_two_ranks_and_after_a_reload(name, checkpoint, tmp_path):
+    job = {"model": (folder := checkpoint(name)), "tensor_parallel_size": 2, "reload": folder}
+    (result,) = run("vllm_generate.py", [job], tmp_path, NVRTC_KERNELS_ENABLE="linear,moe", **TWO_RANKS)
+    assert "stays with" not in (tmp_path / "log").read_text()
+    assert_like_transformers(result["outputs"], folder)
+    assert result["reloaded"] == result["outputs"]
+    for rank in result["ranks"]:
+        assert_prewarmed(rank, folder, 2)
+
+
+@pytest.mark.parametrize("format", SAVED)
+def test_what_quantize_model_saves_generates(format, checkpoint, tmp_path):
+    (result,) = run("vllm_generate.py", [{"model": (folder := checkpoint(f"saved {format}"))}], tmp_path)
+    assert len(result["ranks"][0]["ours"]) == 7
+    assert_like_transformers(result["outputs"], folder)
 
 
 def test_a_compiled_model_generates(checkpoint, tmp_path):

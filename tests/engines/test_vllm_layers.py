@@ -65,7 +65,7 @@ def assert_multiplies_by(module, weight):
     assert_rounded(y[0] if module.return_bias else y, x.double() @ weight.T)
 
 
-@pytest.mark.parametrize("algorithm", ["nvfp4", "w4a16_nvfp4", "fp8", "fp8_pc_pt", "mixed"])
+@pytest.mark.parametrize("algorithm", ["nvfp4", "w4a16_nvfp4", "fp8", "fp8_pc_pt", "mixed", "mxfp8"])
 def test_each_export_s_layers_are_exact(algorithm, engine):
     with engine(name := f"tiny_llama_{algorithm}") as config:
         assert config.quant_config.get_min_capability() == 75
@@ -185,10 +185,14 @@ def test_an_unsupported_shape_gets_vllm_s_method_and_one_line(engine, log):
 
 
 def test_another_quantisation_gets_one_line(engine, log):
-    with engine("tiny_llama_mxfp8") as config:
+    class Other(modelopt.ModelOptFp8Config):
+        """A subclass may mean something else."""
+
+    with engine("tiny_llama_fp8") as config:
+        config.quant_config.__class__ = Other
         for index in range(2):
             LinearBase(128, 128, quant_config=config.quant_config, prefix=f"model.layers.{index}.mlp.down_proj")
-    assert len(lines_with(log, "every modelopt_mxfp8 layer stays with vLLM")) == 1
+    assert len(lines_with(log, "every modelopt layer stays with vLLM")) == 1
 
 
 @pytest.mark.parametrize(
@@ -196,7 +200,7 @@ def test_another_quantisation_gets_one_line(engine, log):
     [
         ({"activation": "gelu"}, "the activation gelu"),
         ({"apply_router_weight_on_input": True}, "weights on the input"),
-        ({"swiglu_limit": 7.0}, "clamped"),
+        ({"activation": "gelu_tanh", "swiglu_limit": 7.0}, "take one"),
         ({"intermediate_size": 24}, "needs K to be a multiple of 16"),
     ],
 )

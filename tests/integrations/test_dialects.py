@@ -15,9 +15,10 @@ from nvrtc_kernels.models.layers import list_layers
 from tests.integrations.test_loading import DOWN, IDS, ours, same_logits
 from tests.support.dialects import awq, compressed, gptq, native_fp8, write_checkpoint
 from tests.support.paths import GOLDEN
-from tests.support.twins import assert_same_to_rounding, tiny
+from tests.support.twins import assert_same_to_rounding, error_of, load, logits_of, tiny, write_twin
 
 FLOAT = {"config_groups": {"all": {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8}}}}
+MAKERS_LOGITS = load_file(GOLDEN / "dialects" / "logits.safetensors")
 MAKERS_FILES = {
     "autoawq_int4_g128": awq(),
     "gptq_v1_int4_sym": gptq(),
@@ -67,6 +68,15 @@ def test_the_reader_agrees_with_the_tool_that_wrote_the_file(name, tmp_path):
     layer = stored.describe(DOWN)
     w = pack_onto(stored.read(layer), layer.format, torch.float16, torch.device("cpu"))
     assert torch.equal(nk.dequantize(w).to(exact.dtype), exact)
+
+
+@pytest.mark.parametrize("name", MAKERS_LOGITS)
+def test_a_makers_checkpoint_gives_the_logits_of_its_own_dequantised_weights(name, device, tmp_path):
+    twin = write_twin(folder := GOLDEN / "dialects" / name, tmp_path / "twin")
+    assert error_of(logits_of(load(twin, dtype=torch.float32), IDS), MAKERS_LOGITS[name]) < 1e-5
+    model = integration.load(folder, device_map=device, dtype=torch.float16)
+    assert len(ours(model)) == (7 if "dense" in name else 5)
+    assert_same_to_rounding(model, twin, IDS)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe"])

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import nvrtc_kernels as nk
-from nvrtc_kernels.integrations.engines import attention, fp4
+from nvrtc_kernels.checkpoints.algorithms import MODELOPT_ALGORITHMS as ALGORITHMS
+from nvrtc_kernels.integrations.engines import attention, fp4, policy
 from nvrtc_kernels.integrations.engines.engine import Engine
-from nvrtc_kernels.integrations.engines.layers import Experts, Linear
-from nvrtc_kernels.integrations.engines.policy import ALGORITHMS
+from nvrtc_kernels.integrations.engines.layers import Experts, Function, Linear
 from nvrtc_kernels.jit.driver import current_target
 from tests.support.attention_oracle import FP8, Case
 from tests.support.oracle import (
@@ -69,8 +69,8 @@ def fill_linear(ours, layer):
     factors, name = (
         (exact.global_scale, "weight_scale_2") if p.format == "nvfp4" else (exact.weight_scale, "weight_scale")
     )
-    if p.format != "fp8_block" and not ours.per_row:
-        factors = torch.stack([shard.fill_(shard[0].item())[0] for shard in factors.split(ours.widths)])
+    if p.format != "fp8_block" and not ours.weight.algorithm.per_row:
+        factors = torch.stack([shard.fill_(shard[0].item())[0] for shard in factors.split(ours.weight.widths)])
     getattr(layer, name).copy_(factors.view_as(getattr(layer, name)))
     return exact
 
@@ -116,7 +116,7 @@ def test_a_fused_layer_keeps_each_scale_and_follows_a_reload(algorithm, device, 
 @pytest.mark.parametrize(("algorithm", "activation", "mapped"), [("NVFP4", "swiglu", True), ("FP8", "relu2", False)])
 def test_a_rank_s_experts(algorithm, activation, mapped, device, mode, dtype):
     """vLLM gives the model's ids and a map. SGLang gives this rank's ids and a factor. Both pad with -1."""
-    ours = Experts("experts", ALGORITHMS[algorithm], activation, (4, 128, 48), dtype, False)
+    ours = Experts("experts", ALGORITHMS[algorithm], Function(activation), (4, 128, 48), dtype, False)
     layer, factor = module_for(ours, device), None if mapped else 2.5
     expert_map = torch.tensor([-1, 0, -1, 1, -1, 2, -1, 3], dtype=torch.int32, device=device) if mapped else None
     exact = fill_experts(ours, layer)
@@ -143,7 +143,7 @@ def test_fp8_activations_serve_large_batches_and_follow_a_reload(device, mode, d
     if device == "cuda" and not current_target().has.fp8_mma:
         pytest.skip("needs FP8 MMAs")
     dense = Linear("qkv_proj", ALGORITHMS["FP8"], [136, 24, 24], 208, dtype, False, "fp8")
-    experts = Experts("experts", ALGORITHMS["FP8"], "swiglu", (3, 208, 48), dtype, False, "fp8")
+    experts = Experts("experts", ALGORITHMS["FP8"], Function("swiglu"), (3, 208, 48), dtype, False, "fp8")
     layer, stacks = module_for(dense, device), module_for(experts, device)
     x, (ids, weights) = poisoned(153, 208, dtype=dtype, device=device), random_routes(153, 2, 3, device)
     ids[150:], run = -1, None
@@ -200,7 +200,7 @@ def test_a_draft_s_head_runs_the_weight_that_it_is_given():
 def test_what_is_loaded_is_the_stated_problem_and_keeps_a_row_s_bits(dtype, tmp_path, monkeypatch):
     monkeypatch.setenv("NVRTC_KERNELS_RECORD", str(record := tmp_path / "used.jsonl"))
     dense = Linear("down_proj", ALGORITHMS["NVFP4"], [176], 2064, dtype, True)
-    experts = Experts("experts", ALGORITHMS["NVFP4"], "swiglu", (3, 144, 48), dtype, True)
+    experts = Experts("experts", ALGORITHMS["NVFP4"], Function("swiglu"), (3, 144, 48), dtype, True)
     fill_linear(dense, layer := module_for(dense, "cuda"))
     fill_experts(experts, stacks := module_for(experts, "cuda"))
     dense.pack(layer)
@@ -285,9 +285,10 @@ class Batch:
 @pytest.mark.parametrize(
     "layout", ["vllm", "vllm, heads first", "vllm, fp8", "vllm, latent", "sglang", "sglang, fp8", "sglang, latent"]
 )
-def test_paged_attention_in_decode_and_prefill(layout, device, mode, dtype):
+def test_paged_attention_in_decode_and_prefill(layout, device, mode, dtype, monkeypatch):
     batches = [Batch(layout, prefill, dtype, device) for prefill in (False, True)]
     first = batches[0]
+    monkeypatch.setattr(policy, "capability", lambda: 75 if dtype == torch.float16 else 80)  # which takes every call
     options = {"page_size": first.page_size, "fp8": first.fp8, "absorbed": first.latent}
     assert attention.load(ENGINE, (*first.heads, *first.dims), dtype, **options)
     with nothing_loads():

@@ -8,10 +8,12 @@ from types import ModuleType
 import pytest
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.checkpoints import algorithms
 from nvrtc_kernels.integrations import sglang, vllm
 from nvrtc_kernels.integrations.engines import policy
 from nvrtc_kernels.integrations.engines.engine import Engine, require, wrap
 from nvrtc_kernels.integrations.engines.switches import check_switches, enabled_parts
+from nvrtc_kernels.warmup.engine_rule import Situation
 from tests.support.paths import ROOT
 
 
@@ -49,19 +51,19 @@ def test_the_switches(monkeypatch):
 @pytest.mark.parametrize(
     ("capability", "settings", "taken"),
     [
-        (75, "", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO"),
-        (86, "FP8_ACTIVATIONS", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO"),
-        (89, "", "NVFP4 W4A16_NVFP4"),
-        (89, "FP8_ACTIVATIONS", "NVFP4+fp8 W4A16_NVFP4+fp8"),
-        (90, "", "NVFP4 W4A16_NVFP4 FP8+fp8"),
-        (90, "WEIGHT_ONLY", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO"),
-        (90, "FP8_ACTIVATIONS", "NVFP4+fp8 W4A16_NVFP4+fp8 FP8+fp8 FP8_PB_WO+fp8"),
-        (90, "FP8_ACTIVATIONS deterministic", "NVFP4 W4A16_NVFP4"),
-        (90, "FP8_ACTIVATIONS strict", "W4A16_NVFP4"),
-        (100, "", "W4A16_NVFP4"),
-        (120, "FP8_ACTIVATIONS", "W4A16_NVFP4+fp8"),
-        (120, "WEIGHT_ONLY", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO"),
-        (80, "WEIGHT_ONLY strict", "W4A16_NVFP4"),
+        (75, "", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO MXFP8 AWQ gpt-oss"),
+        (86, "FP8_ACTIVATIONS", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO MXFP8 AWQ gpt-oss"),
+        (89, "", "NVFP4 W4A16_NVFP4 MXFP8 AWQ gpt-oss"),
+        (89, "FP8_ACTIVATIONS", "NVFP4+fp8 W4A16_NVFP4+fp8 MXFP8 AWQ+fp8 gpt-oss+fp8"),
+        (90, "", "NVFP4 W4A16_NVFP4 FP8+fp8 FP8_PB_WO+fp8 MXFP8 AWQ gpt-oss"),
+        (90, "WEIGHT_ONLY", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO MXFP8 AWQ gpt-oss"),
+        (90, "FP8_ACTIVATIONS", "NVFP4+fp8 W4A16_NVFP4+fp8 FP8+fp8 FP8_PB_WO+fp8 MXFP8 AWQ+fp8 gpt-oss+fp8"),
+        (90, "FP8_ACTIVATIONS deterministic", "NVFP4 W4A16_NVFP4 MXFP8 AWQ gpt-oss"),
+        (90, "FP8_ACTIVATIONS strict", "W4A16_NVFP4 AWQ gpt-oss"),
+        (100, "", "W4A16_NVFP4 AWQ"),
+        (120, "FP8_ACTIVATIONS", "W4A16_NVFP4+fp8 AWQ+fp8"),
+        (120, "WEIGHT_ONLY", "NVFP4 W4A16_NVFP4 FP8 FP8_PB_WO MXFP8 AWQ gpt-oss"),
+        (80, "WEIGHT_ONLY strict", "W4A16_NVFP4 AWQ gpt-oss"),
     ],
 )
 def test_which_layers_are_taken_and_with_which_activations(capability, settings, taken, monkeypatch):
@@ -69,13 +71,34 @@ def test_which_layers_are_taken_and_with_which_activations(capability, settings,
     for name in ("WEIGHT_ONLY", "FP8_ACTIVATIONS"):
         monkeypatch.setenv(f"NVRTC_KERNELS_{name}", str(int(name in settings)))
     engine = Engine("Test", (), lambda: "deterministic" in settings, lambda: "STRICT" if "strict" in settings else None)
+    names = "NVFP4", "W4A16_NVFP4", "FP8", "FP8_PB_WO", "NVFP4_AWQ", "MXFP8"
+    known = {name: algorithms.modelopt({"quant_algo": name}) for name in names}
+    known |= {"AWQ": algorithms.awq({}), "gpt-oss": algorithms.NATIVE_MXFP4}
+    known["W8A8"] = algorithms.compressed({"weights": {"strategy": "channel"}, "input_activations": {"num_bits": 8}})
+    known["groups of 32"] = algorithms.modelopt({"quant_algo": "W4A16_NVFP4", "group_size": 32})
     found = [
-        "+".join(filter(None, (name, policy.input_format(engine, policy.ALGORITHMS[name]))))
-        for name in ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PB_WO", "NVFP4_AWQ", "MXFP8")
-        if not policy.reason_to_leave(engine, name, policy.ALGORITHMS)
+        "+".join(filter(None, (name, policy.situation(engine).input_format(algorithm))))
+        for name, algorithm in known.items()
+        if not policy.reason_to_leave(engine, algorithm)
     ]
     assert found == taken.split()
-    assert "group_size is 32" in policy.reason_to_leave(engine, "W4A16_NVFP4", policy.ALGORITHMS, 32)
+
+
+@pytest.mark.parametrize(
+    ("capability", "call", "is_taken"),
+    [
+        (90, {"rows": 8}, True),
+        (90, {"rows": 4096}, False),
+        (90, {"rows": 4096, "paged": False}, True),
+        (90, {"rows": 4096, "paged": False, "fp8": True}, False),
+        (90, {"rows": 16, "absorbed": True}, True),
+        (90, {"rows": 128, "absorbed": True}, False),
+        (80, {"rows": 4096}, True),
+        (100, {"rows": 8}, False),
+    ],
+)
+def test_attention_is_taken_only_where_it_is_no_slower(capability, call, is_taken):
+    assert (Situation(capability).reason_to_leave_attention(**call) is None) == is_taken
 
 
 def test_repeated_layers_share_a_log_line(caplog):

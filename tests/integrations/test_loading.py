@@ -158,7 +158,7 @@ FAULTS = {
     "stacked experts": (
         MOE,
         lambda t, f: t.update({f"{EXPERTS}.down_proj": torch.zeros(4, 128, 24, dtype=torch.uint8)}),
-        f"{EXPERTS}.down_proj: quantised experts must be stored one by one",
+        f"{EXPERTS}.down_proj: the checkpoint also has {EXPERTS}.0.down_proj.weight",
     ),
     "a layer's algorithm": (
         LLAMA,

@@ -54,7 +54,8 @@ def test_what_cannot_be_known_or_served_is_said():
         return str(list_layers(source, [tp]).skipped)
 
     experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
-    assert "the activation gelu_pytorch_tanh" in reasons(model("gemma4_text", **GEMMA | experts), 1)
+    assert [each.activation for each in list_layers(model("gemma4_text", **GEMMA | experts), [1]).experts] == ["geglu"]
+    assert "the activation relu" in reasons(model("gemma4_text", **GEMMA | experts, hidden_activation="relu"), 1)
     assert reasons(model("mamba"), 1) == "{}" and "how an engine cuts it is unknown" in reasons(model("mamba"), 2)
     with pytest.raises(nk.UnsupportedError, match=r"cannot describe a mixtral model .*situ"):
         list_layers(model("mixtral", hidden_act="situ"), [1])

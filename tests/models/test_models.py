@@ -140,7 +140,7 @@ def test_experts_that_nk_moe_cannot_run_are_named():
     sizes = {"model_type": "qwen3_moe", "num_local_experts": 4, "moe_intermediate_size": 256}
     assert len(list_layers(llama({"quant_algo": "FP8"}, **sizes), [1]).experts) == 1
     assert "activation gelu" in skipped(llama({"quant_algo": "FP8"}, **sizes, hidden_act="gelu"))
-    assert "clamped" in skipped(llama({"quant_method": "mxfp4"}, **sizes | {"model_type": "gpt_oss"}))
+    assert "an alpha of 2" in skipped(llama({"quant_algo": "FP8"}, **sizes, swiglu_alpha=2))
     half = list_layers(llama(mixed({"*.experts.*.down_proj": "FP8"}), **sizes), [1])
     assert not half.experts and "needs both its layers" in half.notes[0]
 

@@ -6,6 +6,7 @@ import sys
 
 OPS = ("linear", "mm_fp4", "moe", "attention")
 TOOLS = ("memcheck", "racecheck", "synccheck")
+STAND_INS = "from tests.sanitize import use_stand_ins; use_stand_ins(); "
 
 
 def failures(op):
@@ -13,10 +14,11 @@ def failures(op):
     env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     # cuda-python asks the driver for functions newer than it, which would count as API errors.
     options = ["--report-api-errors=no", "--error-exitcode=1", "--print-limit=5"]
-    command = [sys.executable, "-c", f"from tests.sanitize.{op} import exercise; exercise()"]
-    runs = {
-        tool: subprocess.Popen(["compute-sanitizer", f"--tool={tool}", *options, *command], env=env) for tool in TOOLS
-    }
+    runs = {}
+    for tool in TOOLS:
+        script = STAND_INS * (tool == "racecheck") + f"from tests.sanitize.{op} import exercise; exercise()"
+        command = ["compute-sanitizer", f"--tool={tool}", *options, sys.executable, "-c", script]
+        runs[tool] = subprocess.Popen(command, env=env)
     return [f"{tool} of {op}" for tool, run in runs.items() if run.wait()]
 
 

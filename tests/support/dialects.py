@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.oracle import Weight
+from tests.support.twins import tiny
 
 
 def words(fields, bits):
@@ -82,17 +83,55 @@ def native_fp8(block=128, e8m0=False, **more):
 
 def write_checkpoint(model, dialect, folder, edit=lambda tensors, config: None):
     """Quantises the decoder's projections. Returns the folders of the checkpoint and of its twin."""
-    (settings, write), own, twin = dialect, folder / "model", folder / "twin"
+    settings, write = dialect
+
+    def quantise(key, dense):
+        if key.endswith(("_proj.weight", "_proj_with_mqa.weight")):
+            parts, exact = write(dense)
+            return {key.removesuffix("weight") + leaf: part for leaf, part in parts.items()}, exact
+
+    return _write(model, settings, quantise, folder, edit)
+
+
+def tiny_gpt_oss(**values):
+    """Its experts' inputs often pass the limit. Every token takes every expert."""
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size": 96, "sliding_window": 5}
+    model = tiny("gpt_oss", **sizes | values)
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.data.normal_(0, 4 if "gate_up" in name else 0.3)
+        elif name.endswith("down_proj"):
+            parameter.data /= 8
+    return model
+
+
+def write_gpt_oss(model, folder):
+    def quantise(key, dense):
+        if dense.dim() == 3:
+            experts, k, n = dense.shape
+            codes = torch.randint(256, (experts, n, k // 2), dtype=torch.uint8)
+            scales = torch.randint(-1, 2, (experts, n, k // 32)) + 127 + int((dense.float().std() / 3).log2())
+            pairs = zip(codes, scales.byte(), strict=True)
+            exact = torch.stack([Weight("mxfp4", *each, None).exact().T for each in pairs])
+            return {f"{key}_blocks": codes.unflatten(2, (-1, 16)), f"{key}_scales": scales.byte()}, exact.float()
+
+    unconverted = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    return _write(model, {"quant_method": "mxfp4", "modules_to_not_convert": unconverted}, quantise, folder)
+
+
+def _write(model, settings, quantise, folder, edit=lambda tensors, config: None):
+    own, twin = folder / "model", folder / "twin"
     model.save_pretrained(twin)
     dense, config = load_file(twin / "model.safetensors"), json.loads((twin / "config.json").read_text())
-    tensors = {key: tensor.clone() for key, tensor in dense.items()}
-    for key in [key for key in dense if key.endswith("_proj.weight")]:
-        parts, dense[key] = write(tensors.pop(key))
-        tensors |= {key.removesuffix("weight") + leaf: part.contiguous() for leaf, part in parts.items()}
+    tensors = {}
+    for key, tensor in list(dense.items()):
+        parts, dense[key] = quantise(key, tensor) or ({key: tensor}, tensor)
+        tensors |= {name: part.contiguous().clone() for name, part in parts.items()}
     config["quantization_config"] = json.loads(json.dumps(settings))
     edit(tensors, config["quantization_config"])
     own.mkdir()
     (own / "config.json").write_text(json.dumps(config))
     save_file(tensors, own / "model.safetensors", {"format": "pt"})
-    save_file({key: tensor.clone() for key, tensor in dense.items()}, twin / "model.safetensors", {"format": "pt"})
+    dense = {key: tensor.contiguous().clone() for key, tensor in dense.items()}
+    save_file(dense, twin / "model.safetensors", {"format": "pt"})
     return own, twin

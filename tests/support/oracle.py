@@ -189,6 +189,30 @@ class Experts:
     ups: list[Weight]
     downs: list[Weight]
     activation: str
+    limit: float | None = None
+    up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
+
+    @property
+    def options(self):
+        return {name: getattr(self, name) for name in ("activation", "limit", "up_bias", "down_bias")}
+
+    def activate(self, sums):
+        if self.activation == "relu2":
+            return sums.clamp(min=0) ** 2
+        return self._gate(*sums.chunk(2, 1))
+
+    def _gate(self, gate, other):
+        if self.limit:
+            gate, other = torch.where(gate > self.limit, self.limit, gate), other.clip(-self.limit, self.limit)
+        if self.activation == "geglu":
+            return gate / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * other
+        if self.activation == "swiglu_oai":
+            return gate / (1 + torch.exp(-1.702 * gate)) * (other + 1)
+        return gate / (1 + torch.exp(-gate)) * other
+
+    def _biases(self, expert):
+        return (0 if bias is None else bias[expert].double() for bias in (self.up_bias, self.down_bias))
 
     def pack(self, dtype=torch.bfloat16, experts=None, **options):
         """More `experts` than it has repeat them, so that expert i is number i % len(self.ups)."""
@@ -200,10 +224,9 @@ class Experts:
         exact = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
         for expert in set(ids.flatten().tolist()) & set(range(len(self.ups))):
             routes = (ids == expert).nonzero(as_tuple=True)
-            sums = self.ups[expert].linear_fp8(x[routes[0]], None, input_scale)
-            gate, other = sums.chunk(2, 1)
-            h = gate / (1 + torch.exp(-gate)) * other if self.activation == "swiglu" else sums.clamp(min=0) ** 2
-            outputs = self.downs[expert].linear_fp8(h.to(x.dtype), None, input_scale)
+            up_bias, down_bias = self._biases(expert)
+            h = self.activate(self.ups[expert].linear_fp8(x[routes[0]], None, input_scale) + up_bias)
+            outputs = self.downs[expert].linear_fp8(h.to(x.dtype), None, input_scale) + down_bias
             exact.index_add_(0, routes[0], outputs * weights[routes][:, None])
         errors = (y.double() - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-30)
         # 16-bit activations would differ from this by 4e-2.
@@ -215,16 +238,18 @@ class Experts:
         for expert in set(ids.flatten().tolist()) & set(range(len(self.ups))):
             routes = (ids == expert).nonzero(as_tuple=True)
             inputs, up, down = x[routes[0]].double(), self.ups[expert].exact().T, self.downs[expert].exact().T
-            sums, lost = inputs @ up, FP32_LOSS * (inputs.abs() @ up.abs())
-            if self.activation == "swiglu":
+            up_bias, down_bias = self._biases(expert)
+            sums, lost = inputs @ up + up_bias, FP32_LOSS * (inputs.abs() @ up.abs() + abs(up_bias))
+            h = self.activate(sums)
+            if self.activation == "relu2":
+                h_lost = 2 * (sums + lost).clamp(min=0) * lost
+            else:  # no gate is steeper than this
                 (gate, other), (gate_lost, other_lost) = sums.chunk(2, 1), lost.chunk(2, 1)
-                h = gate / (1 + torch.exp(-gate)) * other
-                h_lost = 1.1 * gate_lost * other.abs() + gate.abs() * other_lost
-            else:
-                h, h_lost = sums.clamp(min=0) ** 2, 2 * (sums + lost).clamp(min=0) * lost
+                slope, shift = {"geglu": (1.13, 0), "swiglu_oai": (1.1, 1)}.get(self.activation, (1.1, 0))
+                h_lost = slope * gate_lost * (other.abs() + shift) + gate.abs() * other_lost
             # An activation this near to a tie may round either way.
             low, h, high = ((h + sign * h_lost).to(x.dtype).double() for sign in (-1, 0, 1))
-            terms[routes] = h @ down * weights[routes][:, None]
+            terms[routes] = (h @ down + down_bias) * weights[routes][:, None]
             doubt = (high - low + FP32_LOSS * h.abs()) @ down.abs()
             if rounded_weights:
                 doubt += 5 * torch.finfo(x.dtype).eps * (h.square() @ down.square()).sqrt()
@@ -251,15 +276,17 @@ def stacked(weights):
     return [None if each[0] is None else torch.stack(each) for each in zip(*(w.tensors for w in weights), strict=True)]
 
 
-def random_experts(experts, hidden, width, formats, activation, device="cpu"):
-    """`formats` is one for both GEMMs, or a pair."""
+def random_experts(experts, hidden, width, formats, activation, device="cpu", *, limit=None, biases=(None, None)):
+    """`formats` is one for both GEMMs, or a pair. `biases` are the dtypes of those that it has."""
     up, down = (formats, formats) if isinstance(formats, str) else formats
-    rows = 2 * width if activation == "swiglu" else width
-    return Experts(
-        [random_weight(rows, hidden, up, device) for _ in range(experts)],
-        [random_weight(hidden, width, down, device) for _ in range(experts)],
-        activation,
+    rows = width if activation == "relu2" else 2 * width
+    ups = [random_weight(rows, hidden, up, device) for _ in range(experts)]
+    downs = [random_weight(hidden, width, down, device) for _ in range(experts)]
+    biases = (
+        dtype and torch.randn(experts, size, dtype=dtype, device=device)
+        for dtype, size in zip(biases, (rows, hidden), strict=True)
     )
+    return Experts(ups, downs, activation, limit, *biases)
 
 
 def random_routes(tokens, top_k, experts, device="cpu", *, absent=0.0):

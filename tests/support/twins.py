@@ -13,7 +13,27 @@ from tests.support.oracle import Weight
 from tests.support.paths import GOLDEN
 
 
+def _nibbles(words):
+    return (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(-2)
+
+
+def _exact_integers(qweight=None, qzeros=None, scales=None, g_idx=None, **rest):
+    """Four bits from AWQ, GPTQ v1, or compressed-tensors without zero points."""
+    if qweight is None:
+        codes, scales = _nibbles(rest["weight_packed"]) - 8, rest["weight_scale"]
+        return codes * scales.float().repeat_interleave(codes.shape[1] // scales.shape[1], 1)
+    if g_idx is not None:
+        return ((_nibbles(qweight.T).T - _nibbles(qzeros)[g_idx] - 1) * scales.float()[g_idx]).T.contiguous()
+    groups = torch.arange(len(qweight)) // (len(qweight) // len(scales))
+    rows = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7]).argsort() + torch.arange(0, scales.shape[1], 8)[:, None]
+    return ((_nibbles(qweight) - _nibbles(qzeros)[groups])[:, rows.flatten()] * scales.float()[groups]).T.contiguous()
+
+
 def exact_weight(weight=None, weight_scale=None, weight_scale_2=None, **rest):
+    if "qweight" in rest or "weight_shape" in rest:
+        return _exact_integers(weight_scale=weight_scale, **rest)
+    if "weight_scale_inv" in rest:
+        return Weight("fp8_block", weight, rest["weight_scale_inv"], None).exact().float()
     if weight is None:
         weight, weight_scale_2 = rest["weight_packed"], 1 / rest["weight_global_scale"].double()
     if weight_scale.dtype == torch.uint8:
@@ -27,7 +47,8 @@ def exact_weight(weight=None, weight_scale=None, weight_scale_2=None, **rest):
 
 def write_twin(folder, twin):
     tensors = load_file(folder / "model.safetensors")
-    for layer in [key.removesuffix("weight_scale") for key in tensors if key.endswith(".weight_scale")]:
+    scales = ".weight_scale", ".weight_scale_inv", ".scales"
+    for layer in [key.rpartition(".")[0] + "." for key in tensors if key.endswith(scales)]:
         keys = [key for key in tensors if key.startswith(layer) and key != f"{layer}bias"]
         tensors[f"{layer}weight"] = exact_weight(**{key.removeprefix(layer): tensors.pop(key) for key in keys})
     config = json.loads((folder / "config.json").read_text())
@@ -70,6 +91,8 @@ def logits_of(model, ids, routes=None, **inputs):
 
     def hook(name):
         def route(module, args):
+            if len(args) == 1:  # Llama 4 gives its experts no routes
+                return args
             chosen, weights = routes.setdefault(name, args[1:])
             return args[0], chosen.to(args[1]), weights.to(args[2])
 

@@ -2,14 +2,18 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.integrations.transformers import quantize_model
+from nvrtc_kernels.jit.render import render
+from nvrtc_kernels.jit.target import gpu_target
 from nvrtc_kernels.ops.attention import op as attention_op
-from nvrtc_kernels.ops.attention.problem import MergeProblem
+from nvrtc_kernels.ops.attention.plan import programs
+from nvrtc_kernels.ops.attention.problem import AttentionProblem, MergeProblem
 from nvrtc_kernels.ops.linear import op as linear_op
 from nvrtc_kernels.ops.moe import op as moe_op
 from nvrtc_kernels.ops.registry import OPS
@@ -167,11 +171,24 @@ def test_what_picks_a_kernel_needs_its_option(planned):
         problems = planned("llama-3.1-8b", ops="attention", **options)
         return {(each.page_size, each.fp8_kv) for each in problems if not isinstance(each, MergeProblem)}
 
-    assert caches() == {(0, False), (1, False), (16, False)}
-    assert caches(page_size=1) == {(0, False), (1, False)}
+    assert caches() == {(0, False), *product((1, 16, 64), (False, True))}
+    assert caches(page_size=1, kv_dtype="auto") == {(0, False), (1, False)}
     assert caches(page_size=16, kv_dtype="fp8") == {(0, False), (1, True), (16, True)}
     assert caches(page_size=0, kv_dtype=["bf16", "fp8"]) == {(0, False), (0, True), (1, False), (1, True)}
     assert kinds(planned("qwen3-30b-a3b", ops=["linear", "moe"])) == {"Linear", "Moe"}
+
+
+@pytest.mark.parametrize("gpu", ["t4", "a100", "h100", "b200"])
+def test_the_default_serves_every_page_size_that_vllm_may_choose(planned, gpu):
+    """Its default is 64, and a hybrid model's follows from the size of its recurrent state."""
+    target = gpu_target(gpu)
+    problems = planned("qwen3.8-27b", gpu=gpu, ops="attention", dtype="fp16")
+    problems = [problem for problem in problems if isinstance(problem, AttentionProblem)]
+    built = {render(program) for problem in problems for program in programs(problem, target)}
+    paged = next(problem for problem in problems if problem.page_size)
+    for page_size, fp8 in product((32, 128, 784, 1600), (False, True)):
+        asked = replace(paged, page_size=page_size, fp8_kv=fp8)
+        assert {render(program) for program in programs(asked, target)} <= built
 
 
 def test_experts_per_rank(planned):

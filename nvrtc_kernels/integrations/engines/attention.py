@@ -11,8 +11,9 @@ from ...ops.attention.api import flash_attn_varlen_func, flash_attn_with_kvcache
 from ...ops.attention.problem import AttentionProblem
 from ...ops.attention.runner import preload
 from ...quant.formats import dtype_name
+from ...warmup.engine_rule import Situation
+from . import policy
 from .engine import Engine
-from .policy import capability
 
 FP8 = torch.float8_e4m3fn
 # Ours for an engine's argument, or None for one that cannot change the result. SGLang's names are ours.
@@ -53,8 +54,6 @@ def _translate(q: Tensor, k: Tensor, given: dict[str, Any], names: dict[str, str
                 raise UnsupportedError(f"it sets {name}")
         elif ours := names[name]:
             options[ours] = value
-    if k.dtype == FP8 and options.get("page_table") is None:
-        raise UnsupportedError("it is FP8 prefill without a cache, which FlashAttention multiplies natively")
     # Engines pass descales for 16-bit tensors too, and FlashAttention ignores those.
     if q.dtype != FP8:
         options["q_descale"] = None
@@ -63,10 +62,29 @@ def _translate(q: Tensor, k: Tensor, given: dict[str, Any], names: dict[str, str
     return options
 
 
+def _situation(engine: Engine) -> Situation:
+    return Situation(policy.capability(), is_deterministic=engine.is_deterministic())
+
+
+def _traits(tensors: tuple[Tensor, ...], given: dict[str, Any]) -> dict[str, Any]:
+    """What the engine rule asks about a call."""
+    q, k = [*tensors, *(given[name] for name in ("q", "k", "k_cache") if name in given)][:2]
+    queries = q.shape[1] if q.dim() == 4 else given.get("max_seqlen_q") or len(q)
+    return {
+        "rows": queries * q.shape[-2] // k.shape[-2],
+        "paged": given.get("block_table", given.get("page_table")) is not None,
+        "fp8": k.dtype == FP8,
+        "absorbed": given.get("q_v", given.get("qv")) is not None,
+    }
+
+
 def attend(engine: Engine, ours: Callable[..., Any], theirs: Callable[..., Any], *tensors: Any, **given: Any) -> Any:
     """Our checks come before any write, so a call that they refuse can still go to the engine."""
+    situation = _situation(engine)
     try:
-        return ours(*tensors, **(given | {"num_splits": 1} if engine.is_deterministic() else given))
+        if reason := situation.reason_to_leave_attention(**_traits(tensors, given)):
+            raise UnsupportedError(reason)
+        return ours(*tensors, **(given | {"num_splits": 1} if situation.is_deterministic else given))
     except (UnsupportedError, TypeError, ValueError) as error:
         engine.keeps("an attention call", error)
     return theirs(*tensors, **given)
@@ -84,9 +102,15 @@ def load(
 ) -> bool:
     """Loads a layer's kernels. Returns whether it has any."""
     what = "attention with {}/{} heads of {}/{}".format(*sizes) + f" and pages of {page_size}" * bool(page_size)
+    rule = _situation(engine).reason_to_leave_attention
+    if reason := rule(sizes[0] // sizes[1], paged=page_size > 0, absorbed=absorbed):
+        engine.keeps(what, reason)
+        return False
     try:
         # FP8 queries give bf16 unless the call has an `out`.
-        names = dict.fromkeys(map(dtype_name, (dtype, torch.bfloat16) if fp8 and capability() != 75 else (dtype,)))
+        names = dict.fromkeys(
+            map(dtype_name, (dtype, torch.bfloat16) if fp8 and policy.capability() != 75 else (dtype,))
+        )
         problems = [AttentionProblem(*sizes, name, fp8, page_size, bool(softcap), absorbed) for name in names]
     except (ValueError, UnsupportedError) as error:
         engine.keeps(what, error)

@@ -36,7 +36,7 @@ def take_small_calls(engine: Engine, name: str, method: Any, target: str) -> Non
 
     def create_and_load(layer: Any, *arguments: Any, params_dtype: torch.dtype, **options: Any) -> None:
         create_weights(layer, *arguments, params_dtype=params_dtype, **options)
-        n, half_k = layer.weight.shape
+        n, half_k = (layer.weight if hasattr(layer, "weight") else layer.weight_packed).shape
         load(n, 2 * half_k, params_dtype, torch.device("cuda", device))
         engine.say(f"serves the mm_fp4 calls of {name} that have up to {MAX_ROWS} rows")
 

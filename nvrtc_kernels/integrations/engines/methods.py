@@ -1,15 +1,18 @@
 """Quantisation methods, in the protocol that both engines have. Each adapter mixes in its engine's base class."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .engine import Engine, require, wrap
-from .fp4 import take_small_calls
-from .layers import Experts, Linear
-from .policy import ALGORITHMS, EXPERT_ALGORITHMS, MIN_CAPABILITY, input_format, is_native, reason_to_leave
+from ...checkpoints.algorithms import MODELOPT, TRANSPOSED, Algorithm
+from .engine import Engine
+from .layers import Experts, Function, Linear
+from .policy import situation
+from .tensors import Slot
+from .weights import Weight
 
 LINEAR_PARAMETERS = "self layer input_size_per_partition output_partition_sizes input_size output_size params_dtype ..."
 EXPERT_PARAMETERS = "self layer num_experts hidden_size intermediate_size_per_partition params_dtype ..."
@@ -20,10 +23,10 @@ class _Method:
     parameter_classes: Any  # the engine's module of them
     ours: Any
 
-    def __init__(self, name: str, algorithm: str, theirs: Callable[[], Any]) -> None:
-        self.name, self.algorithm, self.theirs = name, algorithm, theirs
+    def __init__(self, name: str, algorithm: Algorithm, config: Any, theirs: Callable[[], Any]) -> None:
+        self.name, self.algorithm, self.quant_config, self.theirs = name, algorithm, config, theirs
 
-    def _create(self, layer: Any, make: Callable[[], Any], *arguments: Any, **extra: Any) -> None:
+    def _create(self, layer: Any, make: Callable[[], Any], *arguments: Any, **extra: Any) -> bool:
         """A rank's shape is first known here, so this is where a layer whose shape has no kernel is handed back."""
         try:
             self.ours = make()
@@ -31,25 +34,45 @@ class _Method:
             self.engine.keeps(self.name, error)
             layer.quant_method = self.theirs()
             layer.quant_method.create_weights(layer, *arguments, **extra)
-            return
+            return False
         inputs = "FP8 activations in large batches" if self.ours.problem.input_format else "16-bit activations"
-        self.engine.say(f"serves {self.name} ({self.algorithm}) with {inputs}")
+        self.engine.say(f"serves {self.name} ({self.algorithm.dialect} {self.algorithm.format}) with {inputs}")
+        slots = {each.prefix + slot.name: (each, slot) for each in self.ours.weights for slot in each.slots}
         for name, tensor in self.ours.tensors().items():
-            layer.register_parameter(name, self._parameter(name, tensor, extra["weight_loader"]))
+            if name in slots:
+                parameter = self._parameter(*slots[name], tensor, extra["weight_loader"])
+            else:
+                parameter = self.parameter_classes.BasevLLMParameter(data=tensor, weight_loader=extra["weight_loader"])
+            layer.register_parameter(name, parameter)
+        for name, loader in self._unused().items():
+            layer.register_parameter(name, self.parameter_classes.BasevLLMParameter(torch.empty(0), loader))
+        return True
+
+    def _unused(self) -> dict[str, Callable[..., None]]:
+        """The tensors that the engine's loader wants a place for, and what to do with each."""
+        return {}
 
     def _options(self) -> tuple[bool, str | None]:
-        return self.engine.is_deterministic(), input_format(self.engine, ALGORITHMS[self.algorithm])
+        now = situation(self.engine)
+        return now.is_deterministic, now.input_format(self.algorithm)
 
-    def _parameter(self, name: str, tensor: Tensor, loader: Any) -> Any:
+    def _parameter(self, weight: Weight, slot: Slot, tensor: Tensor, loader: Any) -> Any:
         """Its class tells the engine's loader how to cut and fuse it."""
-        classes, common = self.parameter_classes, {"data": tensor, "weight_loader": loader}
-        if tensor.dim() == 4:
-            return classes.BlockQuantScaleParameter(**common, input_dim=2, output_dim=0)
-        if tensor.dtype != torch.float32:
-            return classes.ModelWeightParameter(**common, input_dim=tensor.dim() - 1, output_dim=tensor.dim() - 2)
-        if name == "weight_scale" and self.ours.per_row:
-            return classes.ChannelQuantScaleParameter(**common, output_dim=0)
-        return self._scalars(classes.PerTensorScaleParameter(**common))
+        classes, is_block = self.parameter_classes, slot.role == "scales" and weight.format.has_block_scales
+        if is_block or (slot.role == "scales" and slot.dtype == torch.uint8):
+            loader = _adapting(loader, functools.partial(weight.adapt, slot))
+        given: dict[str, Any] = {"data": tensor, "weight_loader": loader}
+        if slot.per_shard:
+            return self._scalars(classes.PerTensorScaleParameter(**given))
+        if slot.n_axis is None:
+            return classes.BasevLLMParameter(**given)
+        given["output_dim"] = len(weight.stack) + slot.n_axis
+        if is_packed := slot.rows_per_item > 1:
+            given |= {"packed_dim": given["output_dim"], "packed_factor": slot.rows_per_item}
+        if slot.k_axis is None:
+            return (classes.PackedColumnParameter if is_packed else classes.ChannelQuantScaleParameter)(**given)
+        kind = classes.BlockQuantScaleParameter if is_block else classes.ModelWeightParameter
+        return (classes.PackedvLLMParameter if is_packed else kind)(**given, input_dim=len(weight.stack) + slot.k_axis)
 
     def _scalars(self, parameter: Any) -> Any:
         return parameter
@@ -58,18 +81,16 @@ class _Method:
         self.ours.unpack(layer)
 
 
+def _adapting(loader: Callable[..., Any], adapt: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
+    @functools.wraps(loader)
+    def load(param: Tensor, loaded_weight: Tensor, *arguments: Any, **options: Any) -> Any:
+        return loader(param, adapt(loaded_weight), *arguments, **options)
+
+    return load
+
+
 class LinearMethod(_Method):
     ours: Linear
-
-    @classmethod
-    def choose(cls, name: str, algorithm: str, group_size: int, theirs: Any, mm_fp4: str) -> Any:
-        """Our method, or `theirs`. `mm_fp4` is where the engine's opaque op finds FlashInfer's function."""
-        if not (reason := reason_to_leave(cls.engine, algorithm, ALGORITHMS, group_size)):
-            return cls(name, algorithm, lambda: theirs)
-        cls.engine.keeps(name, reason)
-        if algorithm == "NVFP4" and is_native(ALGORITHMS[algorithm]):
-            take_small_calls(cls.engine, name, theirs, mm_fp4)
-        return theirs
 
     def create_weights(
         self,
@@ -83,10 +104,11 @@ class LinearMethod(_Method):
     ) -> None:
         k, widths = input_size_per_partition, output_partition_sizes
         layer.logical_widths, layer.input_size_per_partition, layer.output_size_per_partition = widths, k, sum(widths)
-        if ALGORITHMS[self.algorithm].format == "fp8_block":
-            layer.weight_block_size = [128, 128]
-        arguments = self.name, ALGORITHMS[self.algorithm], widths, k, params_dtype, *self._options()
-        self._create(layer, lambda: Linear(*arguments), k, widths, input_size, output_size, params_dtype, **extra)
+        ranks = -(-output_size // sum(widths)), input_size // k
+        make = lambda: Linear(self.name, self.algorithm, widths, k, params_dtype, *self._options(), ranks)  # noqa: E731
+        if self._create(layer, make, k, widths, input_size, output_size, params_dtype, **extra):
+            format = self.ours.weight.format
+            self.weight_block_size = layer.weight_block_size = list(format.block) if format.has_block_scales else None
 
     def process_weights_after_loading(self, layer: Any) -> None:
         is_head = hasattr(layer, "num_embeddings")
@@ -99,7 +121,8 @@ class LinearMethod(_Method):
 
 class ExpertsMethod(_Method):
     ours: Experts
-    activation: str
+    function: Function
+    ranks: int  # that share each expert's width
 
     def create_weights(
         self,
@@ -111,26 +134,18 @@ class ExpertsMethod(_Method):
         **extra: Any,
     ) -> None:
         shape = num_experts, hidden_size, intermediate_size_per_partition
-        arguments = self.activation, shape, params_dtype, *self._options()
-        make = lambda: Experts(self.name, EXPERT_ALGORITHMS[self.algorithm], *arguments)  # noqa: E731
-        self._create(layer, make, *shape, params_dtype, **extra)
+        arguments = self.function, shape, params_dtype, *self._options(), self.ranks
+        self._create(layer, lambda: Experts(self.name, self.algorithm, *arguments), *shape, params_dtype, **extra)
+
+    def _parameter(self, weight: Weight, slot: Slot, tensor: Tensor, loader: Any) -> Any:
+        """The experts' loaders go by these attributes, not by the class."""
+        parameter = super()._parameter(weight, slot, tensor, loader)
+        grouped = "group" if weight.format.whole_row else "block"
+        parameter.quant_method = "tensor" if slot.per_shard else "channel" if slot.k_axis is None else grouped
+        parameter.is_transposed = self.algorithm.dialect in TRANSPOSED
+        return parameter
 
 
-def hook_configs(
-    engine: Engine, configs: list[str], choose: Callable[..., Any], linear_base: str, unquantized: type
-) -> None:
-    """`choose(original, config, layer, prefix)` picks each layer's method. Other configs get a line in the log."""
-    for config in configs:
-        require(f"{config}.is_layer_excluded", "self prefix")
-        require(f"{config}.get_min_capability")
-        wrap(f"{config}.get_quant_method", "self layer prefix", choose)
-        require(config).get_min_capability = classmethod(lambda _: MIN_CAPABILITY)
-    hooked = tuple(map(require, configs))
-
-    def report(original: Callable[..., None], layer: Any, *arguments: Any, **options: Any) -> None:
-        original(layer, *arguments, **options)
-        config = layer.quant_config
-        if config is not None and not isinstance(config, hooked) and not isinstance(layer.quant_method, unquantized):
-            engine.keeps(f"every {config.get_name()} layer", "the plugin serves ModelOpt's NVFP4 and FP8")
-
-    wrap(f"{linear_base}.__init__", "self quant_config ...", report)
+def has_modelopt_loader(algorithm: Algorithm) -> bool:
+    """The engines' loaders have a branch for ModelOpt's experts, which knows only NVFP4 and FP8 per tensor."""
+    return algorithm.dialect == MODELOPT and algorithm.format in ("nvfp4", "fp8") and not algorithm.per_row

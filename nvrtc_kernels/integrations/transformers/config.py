@@ -12,7 +12,7 @@ from transformers.utils.hub import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...checkpoints.json_files import field, read_object
-from ...checkpoints.schemes import MODELOPT_FORMATS, WEIGHT_ONLY, group_formats
+from ...checkpoints.schemes import MODELOPT_FORMATS, WEIGHT_ONLY, group_algorithms
 from ...checkpoints.sources import QUANT_FILE
 
 METHOD = "modelopt"
@@ -52,7 +52,7 @@ def needs_own_loader(values: dict[str, Any]) -> str | None:
 
 
 def _is_nvfp4(values: dict[str, Any]) -> bool:
-    formats = set(group_formats(values).values())
+    formats = {algorithm.format for algorithm in group_algorithms(values).values()}
     return "nvfp4" in formats and formats <= set(MODELOPT_FORMATS) and not needs_own_loader(values)
 
 

@@ -10,15 +10,18 @@ from torch import Tensor, nn
 from ...checkpoints.names import Rules, canonical
 from ...checkpoints.schemes import MODELOPT_FORMATS, quantises_activations
 from ...checkpoints.sources import Source
+from ...checkpoints.stacks import LEAVES
 from ...checkpoints.transformers_names import saved_leaves
 from ...errors import UnsupportedError
 from ...ops.linear.module import QuantLinear
-from ...quant.formats import FP8_BLOCK, check_shape, get_format
+from ...quant.formats import check_shape, get_format
 from ...quant.packed import DTYPE_NAMES, PackedWeight, pack_weight
 from ...quant.quantize import quantize
+from ...quant.shards import fuse_shards, halves_apart
+from . import experts
 from .attention import INVARIANT
 from .config import ModelOptConfig
-from .experts import LEAVES, QuantExperts, activation_of
+from .experts import QuantExperts, function_of, is_experts
 from .layers import install, is_linear, untie
 from .quantizer import ModelOptQuantizer
 from .saving import Saving
@@ -71,7 +74,7 @@ def set_batch_invariant(model: nn.Module, enabled: bool = True) -> None:
 
 
 def _choose(model: Any, format: str | Mapping[str, str], exclude: Iterable[str]) -> dict[str, str]:
-    candidates = [path for path, module in model.named_modules() if is_linear(module) or hasattr(module, "has_gate")]
+    candidates = [path for path, module in model.named_modules() if is_linear(module) or is_experts(module)]
 
     def matches(pattern: str) -> list[str]:
         rules = Rules({pattern: True})
@@ -114,14 +117,12 @@ def _savable(format: str) -> str:
 
 
 def _weights(module: Any) -> list[Tensor]:
-    if is_linear(module):
-        return [module.weight]
-    return [module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj]
+    return [getattr(module, name) for name in (["weight"] if is_linear(module) else experts.stacks_of(module))]
 
 
 def _why_not(path: str, module: Any, format: str, dtype: torch.dtype) -> str | None:
     """Raises for what the caller must mend, before any layer has changed."""
-    if not is_linear(module) and not activation_of(module):
+    if not is_linear(module) and not function_of(module):
         return f"no kernel serves a {type(module).__name__}"
     for weight in _weights(module):
         if weight.dtype != dtype:
@@ -133,19 +134,26 @@ def _why_not(path: str, module: Any, format: str, dtype: torch.dtype) -> str | N
         if not torch.stack(weight.detach().aminmax()).isfinite().all():
             raise ValueError(f"{path} holds NaN or infinity")
         try:
-            check_shape(weight.shape[-2], weight.shape[-1], get_format(format))
+            n, k = (weight.mT if experts.is_transposed(module) else weight).shape[-2:]
+            check_shape(n, k, get_format(format))
         except ValueError as error:
             return str(error)
-    if format == "fp8_block" and activation_of(module) == "swiglu" and module.down_proj.shape[-1] % FP8_BLOCK:
+    if hasattr(module, "gate_up_proj") and experts.gate_splits_a_block(k, format):
         return "its gate rows end inside a scale block"
     return None
 
 
 def _quantized(module: Any, format: str) -> nn.Module:
-    def pack(weight: Tensor) -> PackedWeight:
-        return pack_weight(*quantize(weight, format, per_row=format == "fp8"), format, dtype=weight.dtype)
+    def pack(weight: Tensor, is_gated: bool = False) -> PackedWeight:
+        weight = weight.mT if experts.is_transposed(module) else weight
+        weight = halves_apart(weight) if is_gated and experts.is_interleaved(module) else weight
+        if is_gated and format == "fp8_block":  # a save has blocks for each half
+            tensors = fuse_shards([quantize(half, format) for half in weight.chunk(2, 1)], format)
+        else:
+            tensors = quantize(weight, format, per_row=format == "fp8")
+        return pack_weight(*tensors, format, dtype=weight.dtype)
 
-    if activation := activation_of(module):
-        up, down = map(pack, _weights(module))
-        return QuantExperts(up, down, activation)
-    return QuantLinear(pack(module.weight), module.bias)
+    if is_linear(module):
+        return QuantLinear(pack(module.weight), module.bias)
+    up, down = _weights(module)
+    return experts.replace_experts(module, pack(up, hasattr(module, "gate_up_proj")), pack(down), [format] * 2)

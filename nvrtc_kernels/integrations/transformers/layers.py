@@ -51,9 +51,9 @@ def count_packed_weights() -> None:
 def algorithms(model: nn.Module, calibration: Container[str]) -> dict[str, str]:
     """ModelOpt's name for the format of each of our layers."""
 
-    def algorithm(w: PackedWeight, layer: str, layers: int = 1) -> str:
+    def algorithm(w: PackedWeight, layer: str, layers: int = 1, format: str = "") -> str:
         per_row = w.format == "fp8" and w._factors["weight_scale"].numel() > layers
-        return algorithm_of(w.format, per_row, f"{layer}.input_scale" in calibration)
+        return algorithm_of(format or w.format, per_row, f"{layer}.input_scale" in calibration)
 
     found = {}
     for path, module in model.named_modules():
@@ -61,8 +61,8 @@ def algorithms(model: nn.Module, calibration: Container[str]) -> dict[str, str]:
             found[path] = algorithm(module.weight, path)
         elif isinstance(module, QuantExperts):
             experts = {
-                f"{path}.{expert}.{leaf}": algorithm(w, f"{path}.0.{leaf}", module.num_experts * len(leaves))
-                for w, leaves in module.stacks()
+                f"{path}.{expert}.{leaf}": algorithm(w, f"{path}.0.{leaf}", module.num_experts * len(leaves), format)
+                for w, leaves, format in module.stacks()
                 for leaf in leaves
                 for expert in range(module.num_experts)
             }

@@ -7,13 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from ...checkpoints.stored import StoredLayer, StoredModel
+from ...errors import UnsupportedError
 from ...ops.linear.module import QuantLinear
 from ...quant.checkpoint import parse
 from ...quant.formats import FORMATS
 from ...quant.formats.codec import Checkpoint
 from ...quant.packed import PackedWeight
 from ...quant.shards import naming
-from .experts import QuantExperts, activation_of, pack_onto, stack_experts
+from .experts import (
+    function_of,
+    gate_splits_a_block,
+    is_interleaved,
+    is_transposed,
+    pack_onto,
+    replace_experts,
+    stack_experts,
+    stacks_of,
+)
 from .layers import is_linear
 from .targets import Target
 
@@ -30,6 +40,8 @@ def load_target(
     """Also says why, if the module is the model's own with dequantised weights."""
     module = target.module
     if reason := _why_dense(target):
+        if is_transposed(module) or is_interleaved(module):
+            raise UnsupportedError(f"cannot load {target.path}: no kernel serves it ({reason})")
         for name, experts in target.names.items():
             dense = torch.empty_like(getattr(module, name), device=device, dtype=dtype)
             parts = [part for each in experts for part in each]
@@ -49,8 +61,9 @@ def load_target(
 
     if is_linear(module):
         return QuantLinear(pack("weight"), module.bias), None
-    up = next(name for name in target.names if name != "down_proj")
-    return QuantExperts(pack(up), pack("down_proj"), str(activation_of(module))), None
+    up, down = stacks_of(module)
+    formats = [target.layers[target.names[name][0][0]].format for name in (up, down)]
+    return replace_experts(module, pack(up), pack(down), formats), None
 
 
 def _why_dense(target: Target) -> str | None:
@@ -58,13 +71,13 @@ def _why_dense(target: Target) -> str | None:
         return "its weight is tied"
     if is_linear(target.module):
         return None
-    if not activation_of(target.module):
+    if not function_of(target.module):
         return f"a {type(target.module).__name__}"
     for experts in target.names.values():
         formats = {target.layers[part].format if part in target.layers else None for each in experts for part in each}
         if len(formats) > 1 or len(target.names) < 2:
             return "its experts differ in format"
-        if experts[0][1:] and (gate := target.layers[experts[0][0]]).n % FORMATS[gate.format].block[0]:
+        if experts[0][1:] and gate_splits_a_block((gate := target.layers[experts[0][0]]).n, gate.format):
             return "its gate rows end inside a scale block"
     return None
 

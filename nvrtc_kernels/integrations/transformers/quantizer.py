@@ -12,6 +12,7 @@ from transformers.quantizers.base import HfQuantizer
 from ...checkpoints.json_files import read_object
 from ...checkpoints.schemes import MODELOPT_FORMATS, has_fp8_kv_cache, quantises_activations
 from ...checkpoints.sources import QUANT_FILE, Source
+from ...checkpoints.stacks import LEAVES
 from ...checkpoints.stored import CALIBRATION, StoredModel
 from ...checkpoints.transformers_names import Names
 from ...errors import UnsupportedError
@@ -19,7 +20,7 @@ from ...jit import driver
 from ...quant.packed import DTYPE_NAMES
 from .accounting import check_stored, refuse_missing_tensors, warn_of_non_finite
 from .config import METHOD, ModelOptConfig
-from .experts import LEAVES
+from .experts import is_interleaved
 from .layers import install, untie
 from .packing import load_target, packed_bytes
 from .saving import Dequantised, Saving, checksum
@@ -63,7 +64,8 @@ class ModelOptQuantizer(HfQuantizer):
         beside = files[0].with_name(QUANT_FILE)
         config = {"quantization_config": self.quantization_config.to_dict()}
         self._source = Source(config, read_object(beside) if beside.exists() else {})
-        self._stored, self._model, self._dtype = StoredModel(files, self._source), model, dtype
+        self._stored = StoredModel(files, self._source, any(map(is_interleaved, model.modules())))
+        self._model, self._dtype = model, dtype
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         """The first hook that knows how the checkpoint's names map to the model's."""

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from ...checkpoints.stacks import LEAVES
 from ...checkpoints.stored import StoredLayer, StoredModel
 from ...checkpoints.transformers_names import Names
 from ...errors import UnsupportedError
-from .experts import LEAVES
+from .experts import is_transposed
 
 _EXPERT = re.compile(r"(.+)\.(\d+)\.([^.]+)")
 _STACKING = {"MergeModulelist", "Concatenate"}
@@ -90,13 +91,9 @@ def _sources(name: str, parameter: str, shape: Sequence[int], converter: Any) ->
 
 def _check_shapes(target: Target, stored: StoredModel) -> None:
     unplaced, module = dict(target.layers), target.module
-    if any(getattr(module, flag, False) for flag in ("is_transposed", "has_bias")) or not getattr(
-        module, "is_concatenated", True
-    ):
-        raise UnsupportedError(f"cannot load {target.path}: no kernel serves a {type(module).__name__}")
     for parameter, experts in target.names.items():
-        shape = getattr(module, parameter).shape
-        wanted = [shape[-2] // len(experts[0]), shape[-1]]
+        n, k = getattr(module, parameter).shape[-2:][:: -1 if is_transposed(module) else 1]
+        wanted = [n // len(experts[0]), k]
         for name in (name for parts in experts for name in parts):
             if name not in stored.leaves:
                 raise ValueError(f"cannot load {target.path}: the checkpoint has no {name}")

@@ -1,27 +1,31 @@
-"""Our methods for the linear layers and experts of vLLM's ModelOpt configs."""
+"""Our methods for vLLM's linear layers and experts, and the layers that get them."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from vllm.model_executor import parameter
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import (
+    LinearBase,
     LinearMethodBase,
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
-from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 
+from ...checkpoints.algorithms import Algorithm
+from ..engines.choice import Chooser, Reader, Site
 from ..engines.engine import require, wrap
-from ..engines.methods import EXPERT_PARAMETERS, LINEAR_PARAMETERS, ExpertsMethod, LinearMethod, hook_configs
-from ..engines.policy import EXPERT_ALGORITHMS, reason_to_leave, reason_to_leave_experts
+from ..engines.layers import Function
+from ..engines.methods import EXPERT_PARAMETERS, LINEAR_PARAMETERS, ExpertsMethod, LinearMethod, has_modelopt_loader
+from ..engines.policy import reason_to_leave_experts
+from .readers import CONFIGS, LATE_READERS, READERS
 from .settings import VLLM
 
-_MODELOPT = "vllm.model_executor.layers.quantization.modelopt"
-_CONFIGS = ("ModelOptFp8Config", "ModelOptNvFp4Config", "ModelOptMixedPrecisionConfig")
-_ACTIVATIONS = {"silu": "swiglu", "relu2_no_mul": "relu2"}
+_ACTIVATIONS = {"silu": "swiglu", "gelu_tanh": "geglu", "relu2_no_mul": "relu2"}
+_ACTIVATIONS |= dict.fromkeys(("swigluoai", "swigluoai_uninterleave"), "swiglu_oai")
+_READ_BY_THE_MODEL = (".markov_w2", ".wo_a")
 
 
 @register_weight_loader_v2_supported_method
@@ -29,18 +33,16 @@ class NvrtcLinearMethod(LinearMethod, LinearMethodBase):  # type: ignore[misc]
     engine, parameter_classes = VLLM, parameter
 
 
-class NvrtcModelOptMoEMethod(ExpertsMethod, FusedMoEMethodBase):  # type: ignore[misc]
-    """vLLM's loader looks for ModelOpt in the class's name."""
-
+class NvrtcMoEMethod(ExpertsMethod, FusedMoEMethodBase):  # type: ignore[misc]
     engine, parameter_classes = VLLM, parameter
 
-    def __init__(self, name: str, algorithm: str, theirs: Callable[[], Any], config: Any) -> None:
-        ExpertsMethod.__init__(self, name, algorithm, theirs)
-        FusedMoEMethodBase.__init__(self, config)
-        self.activation = _ACTIVATIONS[config.activation.value]
-
-    def uses_weight_scale_2_pattern(self) -> bool:
-        return EXPERT_ALGORITHMS[self.algorithm].format == "nvfp4"
+    def __init__(self, site: Site, algorithm: Algorithm, theirs: Callable[[], Any]) -> None:
+        ExpertsMethod.__init__(self, site.prefix, algorithm, site.config, theirs)
+        FusedMoEMethodBase.__init__(self, config := site.layer.moe_config)
+        name, self.ranks = config.activation.value, config.tp_size
+        limit = 7.0 if name == "swigluoai" else site.layer.swiglu_limit or None  # its kernel has that one built in
+        layout = "bias" * config.has_bias, name == "swigluoai"
+        self.function = Function(_ACTIVATIONS[name], limit, *layout, site.layer.apply_router_weight_on_input)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -61,62 +63,54 @@ class NvrtcModelOptMoEMethod(ExpertsMethod, FusedMoEMethodBase):  # type: ignore
         return self.ours(x, topk_ids, topk_weights)
 
 
+class NvrtcModelOptMoEMethod(NvrtcMoEMethod):
+    """vLLM's loader looks for ModelOpt in the class's name."""
+
+    def uses_weight_scale_2_pattern(self) -> bool:
+        return self.algorithm.format == "nvfp4"
+
+
+class _Chooser(Chooser):
+    engine, mm_fp4 = VLLM, "flashinfer:mm_fp4"
+    linear_classes, experts_class = (LinearBase, ParallelLMHead), RoutedExperts
+    unquantized = UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod
+    readers: ClassVar[dict[str, Reader]] = READERS
+    late_readers: ClassVar[dict[str, Reader]] = LATE_READERS
+
+    def reason_in_layer(self, site: Site, algorithm: Algorithm) -> str | None:
+        if site.prefix.endswith(_READ_BY_THE_MODEL):
+            return "the model reads its weight itself"
+        if getattr(site.config, "online_quantization_config", None):
+            return "online quantisation is on"
+        return _reason_in_experts(site.layer) if site.is_experts else None
+
+    def our_method(self, site: Site, algorithm: Algorithm, theirs: Callable[[], Any]) -> Any:
+        if not site.is_experts:
+            return NvrtcLinearMethod(site.prefix, algorithm, site.config, theirs)
+        return (NvrtcModelOptMoEMethod if has_modelopt_loader(algorithm) else NvrtcMoEMethod)(site, algorithm, theirs)
+
+
 def install(parts: set[str]) -> None:
     require("vllm.model_executor.layers.linear:LinearMethodBase.create_weights", LINEAR_PARAMETERS)
     require("vllm.model_executor.layers.linear:LinearMethodBase.apply", "self layer x bias")
     experts = "vllm.model_executor.layers.fused_moe:FusedMoEMethodBase"
     require(f"{experts}.create_weights", EXPERT_PARAMETERS)
     require(f"{experts}.apply", "self layer x topk_weights topk_ids shared_experts shared_experts_input")
-    require(f"{_MODELOPT}:ModelOptMixedPrecisionConfig._resolve_quant_algo", "self prefix")
-    configs, layers = [f"{_MODELOPT}:{name}" for name in _CONFIGS], "vllm.model_executor.layers.linear:LinearBase"
-    hook_configs(VLLM, configs, partial(_choose, parts), layers, UnquantizedLinearMethod)
+    require(f"{CONFIGS}.modelopt:ModelOptMixedPrecisionConfig._resolve_quant_algo", "self prefix")
+    _Chooser(parts).install()
     if hasattr(require("vllm.envs"), "VLLM_RELOAD_MODE"):
         wrap("vllm.model_executor.model_loader.reload.direct:_module_refusal", "model", _refuse_direct_reload)
 
 
-def _choose(parts: set[str], original: Callable[..., Any], config: Any, layer: Any, prefix: str) -> Any:
-    theirs = partial(original, config, layer, prefix)
-    if isinstance(layer, RoutedExperts):  # making the engine's method fails where it has no kernel
-        if "moe" not in parts or config.is_layer_excluded(prefix) or not (algorithm := _algorithm(config, prefix)):
-            return theirs()
-        reason = reason_to_leave(VLLM, algorithm, EXPERT_ALGORITHMS, _group_size(config))
-        if reason := reason or _reason_in_config(config, prefix) or _reason_in_experts(layer):
-            VLLM.keeps(prefix, reason)
-            return theirs()
-        return NvrtcModelOptMoEMethod(prefix, algorithm, theirs, layer.moe_config)
-    method = theirs()
-    if "linear" not in parts or not isinstance(method, LinearMethodBase) or isinstance(method, UnquantizedLinearMethod):
-        return method
-    if reason := _reason_in_config(config, prefix):
-        VLLM.keeps(prefix, reason)
-        return method
-    algorithm = _algorithm(config, prefix)
-    return NvrtcLinearMethod.choose(prefix, algorithm, _group_size(config), method, "flashinfer:mm_fp4")
-
-
-def _algorithm(config: Any, prefix: str) -> Any:
-    is_mixed = isinstance(config, modelopt.ModelOptMixedPrecisionConfig)
-    return config._resolve_quant_algo(prefix) if is_mixed else config.quant_method
-
-
-def _group_size(config: Any) -> int:
-    return getattr(getattr(config, "nvfp4_config", config), "group_size", 16)
-
-
-def _reason_in_config(config: Any, prefix: str) -> str | None:
-    if prefix.endswith(".markov_w2"):
-        return "the model reads single rows of its weight"
-    return "online quantisation is on" if getattr(config, "online_quantization_config", None) else None
-
-
 def _reason_in_experts(layer: Any) -> str | None:
     config, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    name, shift = config.activation.value, (layer.swiglu_alpha, layer.swiglu_beta)
+    is_usual = shift == (1.702, 1) if name == "swigluoai_uninterleave" else shift in ((None, None), (1, 0))
     return reason_to_leave_experts(
         {
-            f"the activation {config.activation.value}": config.activation.value not in _ACTIVATIONS,
-            "a clamped or shifted activation": layer.swiglu_limit or layer.swiglu_alpha or layer.swiglu_beta,
-            "biases": config.has_bias,
-            "router weights on the input": layer.apply_router_weight_on_input,
+            f"the activation {name}": name not in _ACTIVATIONS,
+            f"{name} with an alpha and a beta of {shift}": not is_usual and name != "swigluoai",
+            "several router weights on the input": layer.apply_router_weight_on_input and config.experts_per_token > 1,
             "LoRA": config.is_lora_enabled,
             "load balancing (EPLB)": parallel.enable_eplb,
             f"the all-to-all backend {parallel.all2all_backend}": (

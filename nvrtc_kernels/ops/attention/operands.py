@@ -30,6 +30,9 @@ OPERANDS = PrepackedStruct(
         *(Field(_STRIDES, f"{tensor}_strides") for tensor in ("q", "k", "v", "qv", "out", "lse")),
         Field("i64", "descale_strides", "between sequences and between KV heads, in elements", shape=(3, 2)),
         Field("i64", "pages_stride", "between sequences, in elements"),
+        Field("u32", "page_size", "for the kernels that serve many; a key's page is its high product, shifted right"),
+        Field("u32", "page_reciprocal"),
+        Field("u32", "page_shift"),
         Field("int", "batch"),
         Field("int", "most_queries", "that one sequence can have"),
         Field("int", "most_keys"),
@@ -42,6 +45,12 @@ OPERANDS = PrepackedStruct(
         Field("float", "softcap"),
     ),
 )
+
+
+def page_divisor(page_size: int) -> tuple[int, int, int]:
+    """The three fields that divide by a page size. They are exact for keys below 2^30, and for pages of 3 or more."""
+    shift = max((page_size - 1).bit_length() - 2, 0)
+    return page_size, min(-(-(2 ** (32 + shift)) // page_size), 2**32 - 1), shift
 
 
 def _view(name: str, pointer: str) -> Struct:

@@ -8,6 +8,8 @@ MAX_HEADS = 4096
 MAX_HEAD_DIM = 256
 MAX_VALUE_DIM = 512
 MAX_LENGTH = 2**29  # of one sequence's keys, and of its queries times the heads that share a KV head
+# All multiples of one of these share their kernels. Engines choose such pages, or pages of 1.
+PAGE_CLASSES = (64, 16)
 
 
 def _check_integer(name: str, value: int, low: int, high: int, multiple: int = 1) -> None:
@@ -49,6 +51,11 @@ class AttentionProblem:
     def heads_per_kv(self) -> int:
         """Query heads per KV head: the ratio of grouped-query attention."""
         return self.heads // self.kv_heads
+
+    @property
+    def page_class(self) -> int:
+        """The page size that stands for all those with the same kernels."""
+        return next((size for size in PAGE_CLASSES if self.page_size and self.page_size % size == 0), self.page_size)
 
     @property
     def element_bytes(self) -> int:

@@ -18,7 +18,7 @@ from ..arguments import has_aligned_rows, has_aligned_strides, span_bytes
 from .call import Inputs, Options, result_dtype, result_shapes
 from .checks import FP8, Sizes, describe, is_uniform
 from .merge import merge_kernel
-from .operands import OPERANDS
+from .operands import OPERANDS, page_divisor
 from .plan import GATE, choose_tiling, plan
 from .problem import MAX_LENGTH, AttentionProblem
 from .tilings import Tiling, Variant
@@ -244,7 +244,15 @@ def _settings(
     strides.append(0 if inputs.page_table is None else inputs.page_table.stride(0))
     window = [_UNBOUNDED if side < 0 else min(side, _UNBOUNDED) for side in (options.left, options.right)]
     float_sinks = inputs.sinks is not None and inputs.sinks.dtype == torch.float32
-    numbers = sizes.batch, sizes.most_queries, sizes.most_keys, *window, min(options.attention_chunk, _UNBOUNDED)
+    pages = page_divisor(inputs.k.shape[1] if inputs.page_table is not None else 1)
+    numbers = (
+        *pages,
+        sizes.batch,
+        sizes.most_queries,
+        sizes.most_keys,
+        *window,
+        min(options.attention_chunk, _UNBOUNDED),
+    )
     return OPERANDS.packer.pack(*strides, *numbers, section_keys, float_sinks, sizes.scale, options.softcap)
 
 

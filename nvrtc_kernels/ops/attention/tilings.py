@@ -10,7 +10,7 @@ from ...jit.target import Target
 from ...quant.formats import ceil_div
 from ..hardware import register_budget, shared_budget
 from .operands import OPERANDS
-from .problem import AttentionProblem
+from .problem import PAGE_CLASSES, AttentionProblem
 
 _WORK_TILE_BYTES = 48  # WorkTile in templates/attention/operands.cu.j2
 _MOST_CTAS_PER_WORKER = 8
@@ -172,7 +172,7 @@ Tiling = Mma | Wgmma | Tcgen05
 
 def _tma_keys(problem: AttentionProblem, block_keys: int) -> int:
     """The keys in a TMA tile, or 0 if threads must gather them: the tiles would be too small, or the cache is FP8."""
-    keys = math.gcd(problem.page_size, block_keys)
+    keys = math.gcd(problem.page_class, block_keys)
     return keys if keys >= 8 and not problem.fp8_kv else 0
 
 
@@ -195,7 +195,9 @@ def _variant(
     packs = problem.heads // pack
     ctas_per_worker = max(n for n in range(1, _MOST_CTAS_PER_WORKER + 1) if packs % n == 0) if tiling.split else 1
     shape = {"rows": tiling.rows, "pack": pack, "ctas_per_worker": ctas_per_worker}
-    params = asdict(problem) | asdict(tiling) | shape | extra
+    any_multiple = problem.page_class in PAGE_CLASSES  # then only the TMA tiles depend on the class
+    pages = {"any_multiple": any_multiple, "page_size": min(PAGE_CLASSES) if any_multiple else problem.page_size}
+    params = asdict(problem) | pages | asdict(tiling) | shape | extra
     label = (
         f"{problem.dtype}-h{problem.heads}x{problem.kv_heads}-d{problem.head_dim}x{problem.value_dim}-m{tiling.rows}"
     )

@@ -3,7 +3,6 @@
 from ...jit.gate import Gate
 from ...jit.program import Program
 from ...jit.target import SHARED_BYTES, Target
-from ...quant.formats import Format
 from .problem import LinearProblem
 from .quantizer import Quantizer
 
@@ -18,11 +17,6 @@ def most_plain_rows(layer: LinearProblem) -> int:
 def wants_fp8(layer: LinearProblem, rows: int) -> bool:
     """On the CPU, and on a GPU that has FP8 MMAs."""
     return bool(layer.input_format) and not layer.batch_invariant and rows > most_plain_rows(layer)
-
-
-def beats_engines(format: Format, capability: int) -> bool:
-    """Whether FP8 activations make it as fast as the engines' own FP8 kernels in prefill too, as measured."""
-    return format.name == "fp8" and capability == 90
 
 
 def _sample(target: Target) -> list[Program]:

@@ -12,7 +12,7 @@ from ..arguments import check_input, check_out, check_tensor
 from ..autograd import forward_only, mark_written
 from ..tracing import call_op, define_op_with_out, is_eager
 from .plan import MAX_TOP_K
-from .problem import MoeProblem, rows_per_output
+from .problem import MoeProblem, check_limit, rows_per_output
 from .reference import moe_reference
 from .runner import Runner
 
@@ -21,8 +21,8 @@ from .runner import Runner
 def _problem(experts: int, hidden: int, width: int, up: str, down: str, *options: Any) -> MoeProblem:
     """From the formats as the torch ops are told them."""
     (up, input_format), (down, _) = split_op_format(up), split_op_format(down)
-    activation, dtype, batch_invariant = options
-    return MoeProblem(experts, hidden, width, up, down, activation, dtype, batch_invariant, input_format)
+    activation, dtype, invariant, limit, has_bias = options
+    return MoeProblem(experts, hidden, width, up, down, activation, dtype, invariant, input_format, limit, has_bias)
 
 
 @cache
@@ -38,32 +38,57 @@ def moe(
     topk_weights: Tensor,
     *,
     activation: str = "swiglu",
+    limit: float | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
     out: Tensor | None = None,
     batch_invariant: bool = False,
 ) -> Tensor:
     """For each token of x [..., H], the weighted sum of its experts' down(activation(up(x))). Forward only.
 
-    `w_up` is an [E, I, H] stack for "relu2". For "swiglu" it is [E, 2I, H]: the gate rows, then the up rows. `w_down`
-    is [E, H, I]. `topk_ids` and `topk_weights` are [..., top_k]. An id outside 0 to E - 1, such as -1, adds nothing.
-    With `batch_invariant`, a token's bits are the same in every call.
+    `w_up` is an [E, I, H] stack for "relu2". For "swiglu", "swiglu_oai" and "geglu" it is [E, 2I, H]: the gate rows,
+    then the up rows. `w_down` is [E, H, I]. A bias has a value for each row of its stack. `limit` clamps a SwiGLU's
+    gate from above and its up from both sides. `topk_ids` and `topk_weights` are [..., top_k]. An id outside 0 to
+    E - 1, such as -1, adds nothing. With `batch_invariant`, a token's bits are the same in every call.
     """
     _check_stacks(w_up, w_down, activation)
     _check_tensors(x, w_up, topk_ids, topk_weights, out)
     stacks = (w_up._tiles, w_up._scales, w_down._tiles, w_down._scales)
-    options = (w_down._k, w_up._op_format, w_down._op_format, activation, bool(batch_invariant))
-    arguments = (*stacks, *options)
+    arguments = (*stacks, w_down._k, w_up._op_format, w_down._op_format, activation, bool(batch_invariant))
+    is_plain = limit is None and up_bias is None and down_bias is None
+    terms = () if is_plain else _checked_terms(w_up, w_down, activation, limit, up_bias, down_bias)
     if is_eager(x, topk_ids, topk_weights):
-        y = _run(x, topk_ids, topk_weights, *arguments, out)
+        y = _run(x, topk_ids, topk_weights, *arguments, *terms, out=out)
     else:
-        y = call_op("moe", x.detach(), topk_ids, topk_weights.detach(), *arguments, out=out)
+        name = "moe" if is_plain else "moe_with_terms"
+        y = call_op(name, x.detach(), topk_ids, topk_weights.detach(), *arguments, *terms, out=out)
     return forward_only(y, out, "nk.moe", x, topk_weights) if x.requires_grad or topk_weights.requires_grad else y
 
 
-def preload_experts(w_up: PackedWeight, w_down: PackedWeight, activation: str, batch_invariant: bool) -> None:
+def preload_experts(
+    w_up: PackedWeight,
+    w_down: PackedWeight,
+    activation: str,
+    batch_invariant: bool,
+    limit: float | None,
+    has_bias: bool,
+) -> None:
     _check_stacks(w_up, w_down, activation)
+    check_limit(limit, activation)
     if w_up.device.type == "cuda":
         options = (w_up._op_format, w_down._op_format, activation, DTYPE_NAMES[w_up._dtype], batch_invariant)
-        _runner(w_up.device.index, *w_down.shape, *options).load_all()
+        _runner(w_up.device.index, *w_down.shape, *options, limit, has_bias).load_all()
+
+
+def _checked_terms(
+    w_up: PackedWeight, w_down: PackedWeight, activation: str, limit: float | None, *biases: Tensor | None
+) -> tuple[Any, ...]:
+    """The limit and the two biases, as _run takes them."""
+    check_limit(limit, activation)
+    for name, w, bias in zip(("up_bias", "down_bias"), (w_up, w_down), biases, strict=True):
+        if bias is not None:
+            check_tensor(name, bias, (w._experts, w._n), (torch.float32, w._dtype), w._tiles.device)
+    return None if limit is None else float(limit), *(bias if bias is None else bias.detach() for bias in biases)
 
 
 def _check_stacks(w_up: PackedWeight, w_down: PackedWeight, activation: str) -> None:
@@ -114,10 +139,16 @@ def _run(
     down_format: str,
     activation: str,
     batch_invariant: bool,
+    limit: float | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    *,
     out: Tensor | None = None,
 ) -> Tensor:
-    up, down, dtype = (up_tiles, up_scales), (down_tiles, down_scales), DTYPE_NAMES[x.dtype]
-    fields = (up_tiles.shape[0], x.shape[-1], width, up_format, down_format, activation, dtype, batch_invariant)
+    up = up_tiles, up_scales, up_bias if up_bias is None else up_bias.contiguous()
+    down = down_tiles, down_scales, down_bias if down_bias is None else down_bias.contiguous()
+    options = activation, DTYPE_NAMES[x.dtype], batch_invariant, limit, up_bias is not None or down_bias is not None
+    fields = (up_tiles.shape[0], x.shape[-1], width, up_format, down_format, *options)
     if out is not None:
         mark_written(out)
     if x.is_cuda:
@@ -135,3 +166,4 @@ _INPUTS = (
     "int width, str up_format, str down_format, str activation, bool batch_invariant"
 )
 define_op_with_out("moe", _INPUTS, _run, _shape_only)
+define_op_with_out("moe_with_terms", f"{_INPUTS}, float? limit, Tensor? up_bias, Tensor? down_bias", _run, _shape_only)

@@ -2,16 +2,28 @@
 
 from dataclasses import dataclass, replace
 
-from ...quant.formats import check_experts
+from ...quant.formats import check_experts, check_flag
 from ..gemm.problem import LinearProblem
 
-ACTIVATIONS = {"swiglu": 2, "relu2": 1}  # rows of w_up for each of the activation's outputs
+ACTIVATIONS = {"swiglu": 2, "swiglu_oai": 2, "geglu": 2, "relu2": 1}  # rows of w_up for each of the outputs
+CLAMPED = ("swiglu", "swiglu_oai")
 
 
 def rows_per_output(activation: str) -> int:
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
     return ACTIVATIONS[activation]
+
+
+def check_limit(limit: float | None, activation: str) -> None:
+    if limit is None:
+        return
+    if isinstance(limit, bool) or not isinstance(limit, int | float):
+        raise TypeError(f"limit must be a number or None, not {limit!r}")
+    if not 1e-30 < limit < 1e30:
+        raise ValueError(f"limit must lie between 1e-30 and 1e30, not {limit}; None clamps nothing")
+    if activation not in CLAMPED:
+        raise ValueError(f"a limit was given, but only {' and '.join(CLAMPED)} take one, not {activation}")
 
 
 @dataclass(frozen=True)
@@ -27,8 +39,12 @@ class MoeProblem:
     dtype: str = "bf16"
     batch_invariant: bool = False
     input_format: str | None = None  # of both stacks
+    limit: float | None = None
+    has_bias: bool = False  # whether either stack has one
 
     def __post_init__(self) -> None:
+        check_limit(self.limit, self.activation)
+        check_flag("has_bias", self.has_bias)
         check_experts(self.experts)
         _ = self.down, self.up  # they check the other fields
 

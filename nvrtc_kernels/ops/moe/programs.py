@@ -30,6 +30,8 @@ GEMM_OPERANDS = Struct(
     _CHOICES,
     Field("const u8*", "tiles"),
     Field("const float*", "scales"),
+    Field("const float*", "float_bias", "[expert][row]; one or both of these two are null"),
+    Field("const u16*", "narrow_bias"),
     Field("const uint4*", "x"),
     Field("void*", "y", "a row for each route"),
     Field("const volatile u64*", "groups", "null if each route is a group of its own"),

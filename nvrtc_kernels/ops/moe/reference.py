@@ -4,12 +4,30 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..gemm.reference import linear_reference
 from .plan import tokens_per_pass, wants_fp8
 from .problem import MoeProblem
 
-Stack = tuple[Tensor, Tensor]  # a PackedWeight's tiles and scales
+Stack = tuple[Tensor, Tensor, Tensor | None]  # a PackedWeight's tiles and scales, and its bias
+
+
+def activate(h: Tensor, activation: str, limit: float | None = None) -> Tensor:
+    """Gated, the last dimension has the gate's values and then up's."""
+    if activation == "relu2":
+        return h.relu().square()
+    gate, up = h.chunk(2, -1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation == "swiglu_oai":
+        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    return (functional.gelu(gate, approximate="tanh") if activation == "geglu" else functional.silu(gate)) * up
+
+
+def _one(stack: Stack, expert: int) -> Stack:
+    tiles, scales, bias = stack
+    return tiles[expert], scales[expert], None if bias is None else bias[expert]
 
 
 @torch.no_grad()
@@ -23,11 +41,8 @@ def moe_reference(problem: MoeProblem, x: Tensor, up: Stack, down: Stack, ids: T
     for expert in ids[(ids >= 0) & (ids < problem.experts)].unique().tolist():
         (routes,) = (ids == expert).nonzero(as_tuple=True)
         tokens = routes // top_k
-        h = multiply(inputs[tokens], up[0][expert], up[1][expert], None, problem.up_format, problem.up.n)
-        if problem.gated:
-            h = torch.nn.functional.silu(h[:, : problem.width]) * h[:, problem.width :]
-        else:
-            h = h.relu().square()
-        outputs = multiply(h.to(x.dtype), down[0][expert], down[1][expert], None, problem.down_format, problem.hidden)
+        h = multiply(inputs[tokens], *_one(up, expert), problem.up_format, problem.up.n)
+        h = activate(h, problem.activation, problem.limit).to(x.dtype)
+        outputs = multiply(h, *_one(down, expert), problem.down_format, problem.hidden)
         y.index_add_(0, tokens, outputs * weights[routes, None])
     return y.to(x.dtype).view(x.shape)

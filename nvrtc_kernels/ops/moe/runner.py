@@ -136,7 +136,7 @@ class Runner(GemmRunner[MoeProblem, _Pass]):
             each.sort[0].launch(each.sort[1], stream, (*choices, groups, routes, count, each.groups, *each.group_sizes))
         common = groups, routes, each.groups, x[1] // 8, ceil_div(2**31, top_k)
         (inputs, stride), rows = x, each.tokens
-        for ((kernel, grid), quantizer, quantized_at, outputs_at), (tiles, scales) in (
+        for ((kernel, grid), quantizer, quantized_at, outputs_at), (tiles, scales, bias) in (
             (each.up, up),
             (each.down, down),
         ):
@@ -144,12 +144,18 @@ class Runner(GemmRunner[MoeProblem, _Pass]):
                 input_scale = scales.data_ptr() + scales.nbytes - 4
                 quantizer[0].launch(quantizer[1], stream, (inputs, base + quantized_at, input_scale, stride, rows))
                 inputs = base + quantized_at
-            buffers = tiles.data_ptr(), scales.data_ptr(), inputs, base + outputs_at
+            buffers = tiles.data_ptr(), scales.data_ptr(), *_float_or_narrow(bias), inputs, base + outputs_at
             kernel.launch(grid, stream, (*choices, *buffers, *common, rows, count))
             inputs, stride, rows = base + outputs_at, self.problem.width, count
-        address = weights.data_ptr() + first_route * weights.itemsize
-        factors = (address, 0) if weights.itemsize == 4 else (0, address)
-        each.sum[0].launch(each.sum[1], stream, (*choices, *factors, inputs, *y, top_k))
+        each.sum[0].launch(each.sum[1], stream, (*choices, *_float_or_narrow(weights, first_route), inputs, *y, top_k))
+
+
+def _float_or_narrow(tensor: Tensor | None, first: int = 0) -> tuple[int, int]:
+    """The address of an element, as the kernels take it: in the first place for fp32, and in the second for 16 bits."""
+    if tensor is None:
+        return 0, 0
+    address = tensor.data_ptr() + first * tensor.itemsize
+    return (address, 0) if tensor.itemsize == 4 else (0, address)
 
 
 def _usable_stride(tensor: Tensor) -> int:

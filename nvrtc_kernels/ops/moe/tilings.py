@@ -22,6 +22,8 @@ class Gemm:
     layer: LinearProblem
     role: str  # "down", or the activation that follows
     feeds_stage_scales: bool = False  # whether the next GEMM wants its outputs in FP8, with a scale for each stage
+    has_bias: bool = False
+    limit: float | None = None
 
     @property
     def branches(self) -> int:
@@ -29,12 +31,18 @@ class Gemm:
         return 1 if self.role == "down" else rows_per_output(self.role)
 
     @property
+    def term_registers(self) -> int:
+        """What the epilogue keeps for a thread's two rows of a tile."""
+        return 6 if self.has_bias else 2
+
+    @property
     def branch_tiles(self) -> int:
         return self.layer.n // (TILE_N * self.branches)
 
 
 def gemms(problem: MoeProblem) -> tuple[Gemm, Gemm]:
-    return Gemm(problem.up, problem.activation, problem.down.has_stage_scales), Gemm(problem.down, "down")
+    up = Gemm(problem.up, problem.activation, problem.down.has_stage_scales, problem.has_bias, problem.limit)
+    return up, Gemm(problem.down, "down", has_bias=problem.has_bias)
 
 
 class MoeTiling(Tiling[Gemm]):
@@ -50,7 +58,8 @@ class MoeTiling(Tiling[Gemm]):
     def _program(self, gemm: Gemm, target: Target, params: dict[str, object], threads: int, shared: int) -> Program:
         layer = gemm.layer
         label = f"{layer.label}-{gemm.role}-m{self.tokens}"
-        params = layer.template_params() | {"role": gemm.role, "floats": False} | params
+        epilogue = {"role": gemm.role, "has_bias": gemm.has_bias, "limit": float(gemm.limit or 0), "floats": False}
+        params = layer.template_params() | epilogue | params
         kernel = type(self).__name__.lower()
         return moe_program(kernel, label, target, params, GEMM_OPERANDS, threads, uncrowded(shared, target, 1))
 
@@ -74,7 +83,7 @@ class Skinny(MoeTiling):
     def fits(self, problem: Gemm, target: Target) -> bool:
         layer, format, tiles = problem.layer, problem.layer.spec, problem.branches * self.tiles
         registers = 48 + format.registers + self.tokens * (tiles + 5) // 2
-        registers += 2 * problem.branches * ceil_div(self.tiles, self.warps)  # the epilogue's
+        registers += problem.term_registers * problem.branches * ceil_div(self.tiles, self.warps)
         registers += format.promotions * self.tokens
         if format.has_block_scales:
             registers += 4 * tiles
@@ -178,10 +187,10 @@ class Wgmma(MoeTiling):
         if self._is_transposed(gemm):
             return 232
         if gemm.layer.promotion_k:
-            return 72 + self.tokens + 16 * gemm.layer.has_stage_scales
+            return 70 + self.tokens + 16 * gemm.layer.has_stage_scales + gemm.term_registers
         if gemm.layer.input_format:
-            return 72 + self.tokens * 3 // 4
-        return 48 + self.tokens // 2 + 4 * gemm.branches
+            return 70 + self.tokens * 3 // 4 + gemm.term_registers
+        return 46 + self.tokens // 2 + 4 * gemm.branches + gemm.term_registers
 
     def _moved_registers(self, gemm: Gemm) -> int:
         """What a consumer thread grows to if it needs the producer's registers, else 0."""

@@ -50,7 +50,8 @@ def compare(device: int) -> Iterator[Comparison]:
         problem, x = MoeProblem(4, 384, 256, format, format, input_format=FP8), randn(600, 384)
         up, down = (weights(format, 4, layer.n, layer.k)[0] for layer in (problem.up, problem.down))
         routes = torch.randint(-1, 4, (600, 2), device=device), randn(600, 2)
-        exact = partial(moe_reference, problem, x, (up._tiles, up._scales), (down._tiles, down._scales), *routes)
+        stacks = (up._tiles, up._scales, None), (down._tiles, down._scales, None)
+        exact = partial(moe_reference, problem, x, *stacks, *routes)
         # An activation that lies near a tie may round to either E4M3 neighbour.
         yield Comparison(f"{format} experts", partial(moe, x, up, down, *routes), exact, 0.08)
 

@@ -34,12 +34,12 @@ CASES = {
         "sm_86",
         Mma(1, 1, 1, 4, 16, 2, 9, True, True),
         ([1, 2], [150, 20]),
-        {"heads": (32, 1), "dims": (16, 128), "layout": 16, "absorbed": True, **FP16},
+        {"heads": (32, 1), "dims": (16, 128), "layout": 48, "absorbed": True, **FP16},
     ),
     "tma": ("sm_90a", Wgmma(2, 16), PREFILL, {"heads": (10, 2), "dims": (72, 24), "sinks": torch.float32}),
     "paged-tma": ("sm_90a", Wgmma(3, 32, 3), PREFILL, {"dims": (16, 72), "layout": 8, "spread": 4, **FP16}),
     "gather": ("sm_90a", Wgmma(2, 112, split=True), DECODE, {"heads": (3, 1), "dims": (24, 16), "layout": 1}),
-    "fp8-gather": ("sm_90a", Wgmma(2, 16), PREFILL, {"dims": (144, 16), "layout": 16, "fp8": True}),
+    "fp8-gather": ("sm_90a", Wgmma(2, 16), PREFILL, {"dims": (144, 16), "layout": 48, "fp8": True}),
 }
 
 

@@ -10,6 +10,7 @@ import nvrtc_kernels as nk
 from nvrtc_kernels.jit.cache import Slot
 from nvrtc_kernels.jit.target import GPUS, gpu_target
 from nvrtc_kernels.jit.upkeep import resources
+from nvrtc_kernels.ops.attention.operands import page_divisor
 from nvrtc_kernels.ops.attention.plan import choose_tiling, merge_programs, plan, programs
 from nvrtc_kernels.ops.attention.problem import AttentionProblem, MergeProblem
 from nvrtc_kernels.ops.hardware import register_budget
@@ -91,3 +92,11 @@ def test_bench_checks_and_times_every_contender(dtype):
     cell = measure(CASES["decode"][-1], dtype_name(dtype))
     assert {"ours", "floor", "ours, pages of 1"} <= set(cell.us) and min(cell.us.values()) > 0
     assert 0 < cell.errors["ours"] < 5e-3
+
+
+@given(st.integers(1, 200) | st.integers(1, 2**25), st.integers(0, 2**30 - 1))
+def test_the_kernels_division_by_a_page_size_is_exact(sixteens, near):
+    page_size, reciprocal, shift = page_divisor(16 * sixteens)
+    start = near - near % page_size
+    for key in (near, start, max(start - 1, 0)):
+        assert reciprocal < 2**32 and key * reciprocal >> 32 + shift == key // page_size

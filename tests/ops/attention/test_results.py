@@ -49,7 +49,7 @@ def test_head_dims(dims, device, dtype):
         Case(*lengths, (7, 1), dims, "cache", dtype, device, {"causal": True}).verify()
 
 
-@pytest.mark.parametrize("layout", ["cache", 1, 3, 16, 24, 256])
+@pytest.mark.parametrize("layout", ["cache", 1, 3, 16, 24, 48, 192])
 def test_caches(layout, device, each_dtype):
     for lengths, mask in product((RAGGED, DECODE, ([5, 8], [300, 90]), ([40], [3000])), ({"causal": True}, {})):
         Case(*lengths, (8, 2), (128, 128), layout, each_dtype, device, mask).verify()
@@ -99,7 +99,7 @@ def test_a_batch_of_hundreds(device, dtype):
         Case(queries, keys, (8, 2), (64, 64), 16, dtype, device, {"causal": True}).verify()
 
 
-@pytest.mark.parametrize(("dims", "layout"), [((128, 128), 1), ((64, 64), "cache"), ((208, 80), 16)], ids=str)
+@pytest.mark.parametrize(("dims", "layout"), [((128, 128), 1), ((64, 64), "cache"), ((208, 80), 80)], ids=str)
 def test_fp8_cache(dims, layout, device, each_dtype):
     for lengths in (RAGGED, DECODE, ([40], [3000])):
         Case(*lengths, (8, 2), dims, layout, each_dtype, device, {"causal": True}, fp8=True).verify()

@@ -13,12 +13,12 @@ from tests.support.oracle import DTYPES, poisoned, random_experts, random_routes
 
 CASES = [
     # arch, formats, activation, dtype, H, I, tokens, plan
-    ("sm_90a", "nvfp4", "swiglu", "bf16", 144, 80, 26, Plan(Skinny(2, 8, 2, 2), Skinny(1, 8, 2, 1))),
+    ("sm_90a", "nvfp4", "swiglu_oai", "bf16", 144, 80, 26, Plan(Skinny(2, 8, 2, 2), Skinny(1, 8, 2, 1))),
     ("sm_80", "fp8_block", "swiglu", "fp16", 144, 80, 14, Plan(Skinny(3, 16, 3, 1), Skinny(4, 16, 2, 2))),
     ("sm_75", ("nvfp4", "int4_g128"), "relu2", "fp16", 144, 256, 20, Plan(Skinny(2, 24, 2, 2), Skinny(2, 24, 2, 1))),
-    ("sm_90a", ("int4_g128_zp", "nvfp4"), "swiglu", "bf16", 384, 80, 40, Plan(Wgmma(2, 48, 3), Wgmma(2, 48, 3))),
+    ("sm_90a", ("int4_g128_zp", "nvfp4"), "swiglu_oai", "bf16", 384, 80, 40, Plan(Wgmma(2, 48, 3), Wgmma(2, 48, 3))),
     ("sm_90a", "fp8_block", "relu2", "bf16", 144, 144, 24, Plan(Wgmma(1, 32), Wgmma(3, 32))),
-    ("sm_80", ("fp8_block", "nvfp4"), "swiglu", "fp16", 144, 80, 55, Plan(Tiled(64, 1, 3), Tiled(64, 1, 2))),
+    ("sm_80", ("fp8_block", "nvfp4"), "geglu", "fp16", 144, 80, 55, Plan(Tiled(64, 1, 3), Tiled(64, 1, 2))),
     ("sm_75", ("fp8", "mxfp8"), "relu2", "fp16", 144, 160, 24, Plan(Tiled(32, 1, 2), Tiled(32, 1, 2))),
 ]
 
@@ -27,16 +27,23 @@ def run_on_host(folder, arch, layer, x, ids, weights, out=None, plan=None, **opt
     """Without a plan, the call is batch-invariant and the rules choose."""
     up, down = layer.pack(x.dtype)
     dtype = next(name for name, dtype in DTYPES.items() if dtype == x.dtype)
-    problem = MoeProblem(*down.shape, up._format, down._format, layer.activation, dtype, plan is None)
+    terms = {"limit": layer.limit, "has_bias": layer.up_bias is not None}
+    problem = MoeProblem(*down.shape, up._format, down._format, layer.activation, dtype, plan is None, **terms)
+    stacks = (up._tiles, up._scales, layer.up_bias), (down._tiles, down._scales, layer.down_bias)
     with host_gpu(arch, folder, **options):
         runner = Runner(problem, 0)
         runner.resolve(*ids.shape, plan)
-        return runner.run(x, (up._tiles, up._scales), (down._tiles, down._scales), ids, weights, out)
+        return runner.run(x, *stacks, ids, weights, out)
 
 
 def check(folder, arch, formats, activation, dtype, hidden, width, tokens, plan, **options):
     """Junk lies between the rows of x, and must stay between those of y. Expert 1 is empty."""
-    layer, dtype = random_experts(5, hidden, width, formats, activation), DTYPES[dtype]
+    dtype = DTYPES[dtype]
+    terms = {
+        "swiglu_oai": {"limit": 0.5, "biases": (dtype, torch.float32)},
+        "geglu": {"biases": (torch.float32, dtype)},
+    }
+    layer = random_experts(5, hidden, width, formats, activation, **terms.get(activation, {}))
     x = poisoned(tokens, hidden + 8, dtype=dtype, device="cpu")[:, :hidden].normal_()
     ids, weights = random_routes(tokens, 3, 5, absent=0.1)
     ids[ids == 1] = 0

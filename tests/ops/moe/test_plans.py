@@ -137,6 +137,12 @@ def test_plans_for_fp8_activations_build_without_spills(arch, format, width):
     assert_build_well(choose_plan(problem, target, 4096, 8).programs(problem, target))
 
 
+@pytest.mark.parametrize(("arch", "format"), [("sm_90a", "mxfp4"), ("sm_75", "mxfp4")])
+def test_plans_with_biases_build_without_spills(arch, format):
+    problem = MoeProblem(32, 2880, 2880, format, format, "swiglu_oai", "fp16", limit=7.0, has_bias=True)
+    assert_build_well(programs(problem, Target(arch, FAMILIES[arch], SHARED_BYTES[arch])))
+
+
 def assert_build_well(programs):
     for program in programs:
         built = Slot(program).obtain()[0]

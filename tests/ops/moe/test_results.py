@@ -24,7 +24,7 @@ def run_and_check(layer, packed, x, ids, weights, **options):
     out = poisoned(*x.shape, dtype=x.dtype, device=x.device)
     if x.is_cuda:  # the workspace will be carved from this
         torch.full((2**24,), -1, dtype=torch.int8, device="cuda")
-    assert nk.moe(x, *packed, ids, weights, activation=layer.activation, out=out, **options) is out
+    assert nk.moe(x, *packed, ids, weights, out=out, **layer.options, **options) is out
     layer.check(out, x, ids, weights, **options)
     return out
 
@@ -218,7 +218,7 @@ def test_every_call_repeats_its_bits(dtype):
     [
         (lambda a: {"w_up": a["x"]}, TypeError, "w_up must be a PackedWeight"),
         (lambda a: {"w_down": nk.pack_weight(*nk.quantize(torch.ones(32, 16)))}, ValueError, "w_down must be an .E"),
-        (lambda a: {"activation": "gelu"}, ValueError, "activation must be one of swiglu, relu2"),
+        (lambda a: {"activation": "gelu"}, ValueError, "activation must be one of swiglu, swiglu_oai, geglu, relu2"),
         (lambda a: {"activation": "relu2"}, ValueError, r"w_up must have shape \[3, 48, 32\], not \[3, 96, 32\]"),
         (lambda a: {"w_down": ones(4, 32, 48, 1.0, torch.float16, "cpu")}, ValueError, r"shape \[4, 96, 32\]"),
         (lambda a: {"w_down": ones(3, 32, 48, 1.0, torch.bfloat16, "cpu")}, TypeError, "w_up was packed for dtype"),

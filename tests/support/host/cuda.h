@@ -145,6 +145,7 @@ T atomicAdd(T* to, T value) { return (*to += value) - value; }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, int by) { return (high * 0x100000000ull | low) >> by; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned result = 0;
   for (int byte = 0; byte < 4; byte++)

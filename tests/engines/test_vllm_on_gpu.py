@@ -1,0 +1,39 @@
+"""vLLM generates on a GPU through our kernels. These need an ordinary install of it."""
+
+import json
+
+import pytest
+from checkpoints import MAKERS
+from runs import assert_like_transformers, run
+
+import nvrtc_kernels as nk
+
+pytestmark = pytest.mark.gpu
+SHARED = {"gpu_memory_utilization": 0.01}  # tests run side by side
+
+
+def generate(folder, tmp_path, options=(), **env):
+    (result,) = run("vllm_generate.py", [{"model": folder} | SHARED | dict(options)], tmp_path, **env)
+    assert result["ranks"][0]["ours"] and "nvrtc_kernels: serves attention" in (tmp_path / "log").read_text()
+    return result["outputs"]
+
+
+@pytest.mark.parametrize("name", [*MAKERS, "gpt-oss", "tiny_ct_llama_mixed"])
+def test_each_dialect_gives_its_twins_logits(name, checkpoint, tmp_path):
+    assert_like_transformers(generate(folder := checkpoint(name), tmp_path), folder)
+
+
+def test_nemotron_h_gives_its_twins_logits_where_rounding_cannot_change_a_route(checkpoint, tmp_path):
+    config = (folder := checkpoint("tiny_nemotron_h_mixed")) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_experts_per_tok": 8}))
+    assert_like_transformers(generate(folder, tmp_path, {"max_model_len": 1024}), folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "cache"), [("tiny_llama_nvfp4", "auto"), ("tiny_qwen3_moe_mixed", "fp8"), ("tiny_qwen3_5_mixed", "fp8")]
+)
+def test_a_default_prewarm_is_enough_for_a_default_engine(name, cache, checkpoint, tmp_path, empty_cache):
+    """The engine compiles its model, captures graphs, and chooses its own page size."""
+    nk.prewarm(folder := checkpoint(name))
+    outputs = generate(folder, tmp_path, {"enforce_eager": False, "kv_cache_dtype": cache}, NVRTC_KERNELS_JIT="0")
+    assert_like_transformers(outputs, folder, slack=1 if cache == "auto" else 8)  # E4M3 has 4 bits fewer than bf16
