@@ -48,8 +48,8 @@ MODELS = {
         {"*.mlp.*_proj": "nvfp4", "experts": "nvfp4", "o_proj": "nvfp4"},
     ),
 }
-# Two ranks can cut each of these. The first layer is dense, and the second has experts.
-MIXED = {"num_experts": 4, "num_hidden_layers": 2, "mlp_only_layers": [0], "head_dim": 64, "intermediate_size": 256}
+# Two ranks can cut each of these. The shared expert is made of ordinary layers.
+SHARED = {"num_experts": 4, "head_dim": 64, "hidden_size": 256, "shared_expert_intermediate_size": 256}
 DIALECTS = {
     "awq": (dialects.awq(64), {"moe_intermediate_size": 128}),
     "gptq": (dialects.gptq(group=32), {"moe_intermediate_size": 128}),
@@ -67,15 +67,19 @@ def write(name, folder):
     "gpt-oss"; or "saved" and one of SAVED. A twin that write_twin cannot make is left beside it."""
     torch.manual_seed(1)
     if name == "gpt-oss":
-        return dialects.write_gpt_oss(dialects.tiny_gpt_oss(**SIZES | {"head_dim": 64}), folder)[0]
+        return dialects.write_gpt_oss(
+            dialects.tiny_gpt_oss(**SIZES | {"head_dim": 64, "num_key_value_heads": 2}), folder
+        )[0]
     if name == "fp8 deepseek_v3":
-        model = tiny("deepseek_v3", **SIZES | MODELS["deepseek_v3"][0] | {"moe_intermediate_size": 128})
+        sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+        sizes |= {"q_lora_rank": 128, "head_dim": 64, "moe_intermediate_size": 256, "initializer_range": 0.05}
+        model = tiny("deepseek_v3", **SIZES | MODELS["deepseek_v3"][0] | sizes)
         return dialects.write_checkpoint(model, dialects.native_fp8(), folder, _spare)[0]
     if name in DIALECTS:
         dialect, sizes = DIALECTS[name]
-        return dialects.write_checkpoint(tiny("qwen3_moe", **SIZES | MOE | MIXED | sizes), dialect, folder, _spare)[0]
+        return dialects.write_checkpoint(tiny("qwen2_moe", **SIZES | MOE | SHARED | sizes), dialect, folder, _spare)[0]
     if name.startswith("saved "):
-        model = tiny("qwen3_moe", **SIZES | MOE | MIXED | {"moe_intermediate_size": 128})
+        model = tiny("qwen2_moe", **SIZES | MOE | SHARED | {"moe_intermediate_size": 128})
         quantize_model(model, name.removeprefix("saved ")).save_pretrained(folder)
         return folder
     if name in MODELS:
@@ -92,7 +96,8 @@ def write(name, folder):
 def _spare(_, config):
     """Engines quantise a router unless the config says otherwise."""
     key = "ignore" if "ignore" in config else "modules_to_not_convert"
-    config[key] = ["lm_head", "model.layers.1.mlp.gate"]
+    routers = [f"model.layers.{index}.mlp.{name}" for index in "01" for name in ("gate", "shared_expert_gate")]
+    config[key] = ["lm_head", *routers]
 
 
 def _write_model(name, folder):

@@ -22,6 +22,8 @@ def start(job, rank, port, load_only):
     register_attention_backend("fa3")(backend)  # without the check for a GPU
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config  # keep a GPU's shapes
     current_platform.get_device = lambda *_: "cpu"
+    sglang_on_cpu.offer_the_quantisations_of_a_gpu()
+    sglang_on_cpu.replace_triton_kernels()
     load_plugins()
     options = {"device": "cpu", "dtype": "bfloat16", "attention_backend": "fa3", "skip_tokenizer_init": True}
     options |= {"max_total_tokens": 1024, "context_length": 64, "max_running_requests": 8, "host": "127.0.0.1"}

@@ -23,3 +23,20 @@ def import_flash_attention_backend():
 
     del sys.modules["sgl_kernel"]
     return FlashAttentionBackend
+
+
+def offer_the_quantisations_of_a_gpu():
+    """There AWQ and GPTQ become Marlin's configs, and gpt-oss's is known."""
+    from sglang.srt.layers import quantization
+    from sglang.srt.layers.quantization import marlin_utils
+    from sglang.srt.layers.quantization.awq import AWQMarlinConfig
+
+    marlin_utils._check_marlin_supported = lambda *_, **__: (True, None)
+    AWQMarlinConfig.is_awq_marlin_compatible = classmethod(lambda _, config: config.get("quant_method") == "awq")
+    quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
+
+
+def replace_triton_kernels():
+    from sglang.srt.models import qwen2_moe
+
+    qwen2_moe.fused_gate_sigmoid_mul_add = lambda x, gate, shared, y: y.add_((x @ gate).sigmoid()[:, None] * shared)

@@ -41,7 +41,7 @@ def test_other_models_generate(name, tp, ep, page_size, checkpoint, tmp_path):
         assert_prewarmed(result["ranks"][0], folder, tp, ep > 1, page_sizes=[page_size])
 
 
-@pytest.mark.parametrize("name", [*MAKERS, *DIALECTS, "gpt-oss", "fp8 deepseek_v3"])
+@pytest.mark.parametrize("name", [*MAKERS, *DIALECTS, "gpt-oss"])
 def test_each_dialect_generates(name, checkpoint, tmp_path):
     folder, tp = checkpoint(name), 1 if name in MAKERS else 2
     results = run("sglang_generate.py", jobs(folder, tp), tmp_path, "sglang")
@@ -51,9 +51,9 @@ def test_each_dialect_generates(name, checkpoint, tmp_path):
         assert_prewarmed(result["ranks"][0], folder, tp)
 
 
-@pytest.mark.parametrize(("name", "ep"), [("qwen3_5_text", 1), ("tiny_nemotron_h_mixed", 2)])
-def test_hybrid_models_ask_for_what_prewarm_built(name, ep, checkpoint, tmp_path):
-    """Their recurrent layers need a GPU, so they are only loaded."""
+@pytest.mark.parametrize(("name", "ep"), [("qwen3_5_text", 1), ("tiny_nemotron_h_mixed", 2), ("fp8 deepseek_v3", 1)])
+def test_models_that_need_a_gpu_ask_for_what_prewarm_built(name, ep, checkpoint, tmp_path):
+    """They are only loaded. DeepSeek's code asks the methods of its FP8 shared experts for their config."""
     folder = checkpoint(name)
     options = {"ep_size": ep, "load_only": True, "json_model_override_args": '{"mamba_n_groups": 2}'}
     for result in run("sglang_generate.py", jobs(folder, 2, **options), tmp_path, "sglang"):

@@ -59,7 +59,7 @@ def test_each_dialect_generates_on_two_ranks_and_after_a_reload(name, checkpoint
 @pytest.mark.parametrize("format", SAVED)
 def test_what_quantize_model_saves_generates(format, checkpoint, tmp_path):
     (result,) = run("vllm_generate.py", [{"model": (folder := checkpoint(f"saved {format}"))}], tmp_path)
-    assert len(result["ranks"][0]["ours"]) == 7
+    assert len(result["ranks"][0]["ours"]) == 5
     assert_like_transformers(result["outputs"], folder)
 
 

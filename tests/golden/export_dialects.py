@@ -30,6 +30,7 @@ MODELS = {
     "moe": {"model_type": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
 }
 GROUP = 64
+UNCONVERTED = ["lm_head", "model.layers.0.mlp.gate"]
 W4A16 = ct.preset_name_to_scheme("W4A16", ["Linear"])
 FP8 = SimpleNamespace(quantization_config=FineGrainedFP8Config())
 
@@ -65,9 +66,8 @@ def compressed(weight):
 
 def fp8(weight):
     codes, scales = Fp8Quantize(FP8).convert({"layer.weight": weight}).values()
-    return {"weight": codes, "weight_scale_inv": scales}, Fp8Dequantize(FP8)._dequantize_one(
-        codes, scales, torch.float32
-    )
+    exact = Fp8Dequantize(FP8)._dequantize_one(codes, scales, torch.float32)
+    return {"weight": codes, "weight_scale_inv": scales}, exact
 
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True, "desc_act": False}
@@ -81,7 +81,7 @@ DIALECTS = {
     "compressed": (compressed, COMPRESSED.model_dump(mode="json")),
     "fp8": (
         fp8,
-        FP8.quantization_config.to_dict() | {"modules_to_not_convert": ["lm_head", "model.layers.0.mlp.gate"]},
+        FP8.quantization_config.to_dict() | {"modules_to_not_convert": UNCONVERTED},
     ),
 }
 

@@ -38,8 +38,8 @@ def exact_weight(weight=None, weight_scale=None, weight_scale_2=None, **rest):
         weight, weight_scale_2 = rest["weight_packed"], 1 / rest["weight_global_scale"].double()
     if weight_scale.dtype == torch.uint8:
         format = "mxfp4" if weight.dtype == torch.uint8 else "mxfp8"
-    elif weight_scale.dim() == 4:
-        format, weight_scale = "fp8_block", weight_scale[:, 0, :, 0]
+    elif weight.dtype != torch.uint8 and weight_scale.dim() > 1 and len(weight_scale) < len(weight):
+        format, weight_scale = "fp8_block", weight_scale.reshape(len(weight_scale), -1)
     else:
         format = "nvfp4" if weight.dtype == torch.uint8 else "fp8"
     return Weight(format, weight, weight_scale, weight_scale_2).exact().float()

@@ -91,6 +91,7 @@ class Experts:
         self.name, self.function, self.dtype, (experts, hidden, width) = name, function, dtype, shape
         if function.interleaved and algorithm.format == "mxfp4":  # gpt-oss's loaders give each rank whole blocks
             width += -width % 32
+        self.is_padded = width > shape[2]
         widths = [width] * rows_per_output(function.activation)
         options: dict[str, Any] = {"experts": experts, "interleaved": function.interleaved}
         self.up = Weight(algorithm, widths, hidden, (ranks, 1), prefix="w13_", **options)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...checkpoints.algorithms import MODELOPT, TRANSPOSED, Algorithm
+from ...checkpoints.algorithms import GPTQ_V1, GPTQ_V2, MODELOPT, TRANSPOSED, Algorithm
 from .engine import Engine
 from .layers import Experts, Function, Linear
 from .policy import situation
@@ -38,19 +38,17 @@ class _Method:
         inputs = "FP8 activations in large batches" if self.ours.problem.input_format else "16-bit activations"
         self.engine.say(f"serves {self.name} ({self.algorithm.dialect} {self.algorithm.format}) with {inputs}")
         slots = {each.prefix + slot.name: (each, slot) for each in self.ours.weights for slot in each.slots}
+        loader = _clearing(extra["weight_loader"]) if getattr(self.ours, "is_padded", False) else extra["weight_loader"]
         for name, tensor in self.ours.tensors().items():
             if name in slots:
-                parameter = self._parameter(*slots[name], tensor, extra["weight_loader"])
+                parameter = self._parameter(*slots[name], tensor, loader)
             else:
-                parameter = self.parameter_classes.BasevLLMParameter(data=tensor, weight_loader=extra["weight_loader"])
+                parameter = self.parameter_classes.BasevLLMParameter(data=tensor, weight_loader=loader)
             layer.register_parameter(name, parameter)
-        for name, loader in self._unused().items():
-            layer.register_parameter(name, self.parameter_classes.BasevLLMParameter(torch.empty(0), loader))
+        for each in self.ours.weights if self.algorithm.dialect in (GPTQ_V1, GPTQ_V2) else ():
+            place = self.parameter_classes.BasevLLMParameter(data=torch.empty(0), weight_loader=_check_order)
+            layer.register_parameter(f"{each.prefix}g_idx", place)
         return True
-
-    def _unused(self) -> dict[str, Callable[..., None]]:
-        """The tensors that the engine's loader wants a place for, and what to do with each."""
-        return {}
 
     def _options(self) -> tuple[bool, str | None]:
         now = situation(self.engine)
@@ -81,6 +79,24 @@ class _Method:
         self.ours.unpack(layer)
 
 
+def _check_order(param: Tensor, loaded_weight: Tensor, *_: Any, **__: Any) -> bool:
+    if (loaded_weight.diff() < 0).any():
+        raise ValueError("a g_idx of the checkpoint is in GPTQ's act-order, although its config has no desc_act")
+    return True
+
+
+def _clearing(loader: Callable[..., Any]) -> Callable[..., Any]:
+    """For a tensor that arrives at once and leaves padding, where vLLM's reload has uninitialised memory."""
+
+    @functools.wraps(loader)
+    def load(param: Tensor, loaded_weight: Tensor, *arguments: Any, **options: Any) -> Any:
+        if loaded_weight.dim() == param.dim():
+            param.data.zero_()
+        return loader(param, loaded_weight, *arguments, **options)
+
+    return load
+
+
 def _adapting(loader: Callable[..., Any], adapt: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
     @functools.wraps(loader)
     def load(param: Tensor, loaded_weight: Tensor, *arguments: Any, **options: Any) -> Any:
@@ -108,7 +124,10 @@ class LinearMethod(_Method):
         make = lambda: Linear(self.name, self.algorithm, widths, k, params_dtype, *self._options(), ranks)  # noqa: E731
         if self._create(layer, make, k, widths, input_size, output_size, params_dtype, **extra):
             format = self.ours.weight.format
-            self.weight_block_size = layer.weight_block_size = list(format.block) if format.has_block_scales else None
+            self._note_blocks(layer, list(format.block) if format.has_block_scales else None)
+
+    def _note_blocks(self, layer: Any, block: list[int] | None) -> None:
+        self.weight_block_size = layer.weight_block_size = block
 
     def process_weights_after_loading(self, layer: Any) -> None:
         is_head = hasattr(layer, "num_embeddings")

@@ -96,7 +96,8 @@ class Weight:
         if self.packed is None:
             weight, scales, factors, zero_point = self._read(layer)
             options: dict[str, Any] = {"dtype": dtype, "zero_point": zero_point, "input_format": input_format}
-            self.packed = pack_weight(weight, scales, factors, self.format.name, **options)
+            format = self.format.family if self.format.has_block_scales else self.format.name  # the scales tell which
+            self.packed = pack_weight(weight, scales, factors, format, **options)
         elif not missing.all():
             weight, scales, factors, zero_point = self._read(layer)
             self.packed.copy_(weight, scales, factors, zero_point=zero_point)

@@ -1,9 +1,9 @@
 """Our methods for SGLang's linear layers and experts, and the layers that get them."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import torch
 from sglang.srt.layers import linear, parameter
 from sglang.srt.layers.moe import MoeRunnerBackend, get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
@@ -18,7 +18,7 @@ from sglang.srt.layers.quantization.unquant import (
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from sglang.srt.runtime_context import get_exec, get_lora
 
-from ...checkpoints.algorithms import GPTQ_V1, GPTQ_V2, MODELOPT_ALGORITHMS, Algorithm
+from ...checkpoints.algorithms import MODELOPT_ALGORITHMS, Algorithm
 from ...quant.formats import FORMATS
 from ..engines.choice import Chooser, Reader, Site
 from ..engines.engine import require
@@ -35,25 +35,18 @@ _ACTIVATIONS = {("silu", True): "swiglu", ("gelu_tanh", True): "geglu", ("relu2"
 
 class _Loading:
     engine, parameter_classes = SGLANG, parameter
-    algorithm: Algorithm
-    ours: Any
 
     def _scalars(self, parameter: Any) -> Any:
         parameter.needs_scalar_to_array = True
         return parameter
 
-    def _unused(self) -> dict[str, Callable[..., None]]:
-        is_gptq = self.algorithm.dialect in (GPTQ_V1, GPTQ_V2)
-        return {f"{each.prefix}g_idx": _check_order for each in self.ours.weights if is_gptq}
-
-
-def _check_order(param: Any, loaded_weight: torch.Tensor, *_: Any, **__: Any) -> None:
-    if (loaded_weight.diff() < 0).any():
-        raise ValueError("a g_idx of the checkpoint is in GPTQ's act-order, although its config has no desc_act")
-
 
 class NvrtcLinearMethod(_Loading, LinearMethod, LinearMethodBase):  # type: ignore[misc]
-    pass
+    def _note_blocks(self, layer: Any, block: list[int] | None) -> None:
+        super()._note_blocks(layer, block)
+        if block and block != getattr(self.quant_config, "weight_block_size", None):  # where SGLang's loader looks
+            self.quant_config = copy.copy(self.quant_config)
+            self.quant_config.weight_block_size = block
 
 
 class NvrtcW4A16HeadMethod(NvrtcLinearMethod, modelopt.ModelOptNvFp4A16LinearMethod):  # type: ignore[misc]

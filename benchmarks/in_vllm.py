@@ -1,0 +1,135 @@
+"""Times vLLM with the plugin off and on: in_vllm.py [MODEL ...]. It needs an ordinary install of vLLM.
+
+A model's two engines share the GPU, so both are timed in turns. All the named models start together, so name only as
+many as fit. Apart from the cache's size and the limits of a batch, the engines keep their defaults.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from random_checkpoint import MODELS, write_checkpoint
+
+import nvrtc_kernels as nk
+
+PARTS = {"off": "", "on": "linear,moe,attention"}
+CONTEXT, PROMPT, STEPS, BATCHES, TURNS = 1024, 2048, 64, (1, 16, 64), 3
+OPTIONS: dict[str, Any] = {"skip_tokenizer_init": True, "enable_prefix_caching": False, "gpu_memory_utilization": 0.02}
+OPTIONS |= {"max_model_len": 4096, "max_num_seqs": max(BATCHES), "max_num_batched_tokens": 8192}
+OPTIONS["compilation_config"] = {"cudagraph_capture_sizes": list(BATCHES)}  # no other graph would be timed
+PROCESSES = multiprocessing.get_context("spawn")
+
+
+class Engine:
+    def __init__(self, folder: Path, c: dict[str, Any]) -> None:
+        from vllm import LLM, SamplingParams
+
+        tokens = max(BATCHES) * (CONTEXT + 3 * STEPS)
+        cache = tokens * c["num_hidden_layers"] * c["num_key_value_heads"] * c["head_dim"] * 4
+        self.llm = LLM(str(folder), kv_cache_memory_bytes=cache, **OPTIONS)
+        self.greedy = partial(SamplingParams, temperature=0, ignore_eos=True, detokenize=False)
+
+    def logprobs(self) -> list[float]:
+        """Of a prompt's own tokens."""
+        sampling = self.greedy(max_tokens=1, prompt_logprobs=0)
+        (found,) = self.llm.generate([prompt(300, 0)], sampling, use_tqdm=False)
+        return [next(iter(step.values())).logprob for step in found.prompt_logprobs[1:]]
+
+    def first_token(self) -> float:
+        def seconds(seed: int) -> float:
+            request, start = prompt(PROMPT, seed), time.perf_counter()
+            self.llm.generate([request], self.greedy(max_tokens=1), use_tqdm=False)
+            return time.perf_counter() - start
+
+        return statistics.median([seconds(seed) for seed in range(6)][1:])
+
+    def step(self, batch: int) -> float:
+        """The mean time of a step, once every request decodes. Their lengths are uneven."""
+        engine, stamps = self.llm.llm_engine, []
+        for index in range(batch):
+            length = CONTEXT + (-1) ** index * (index // 2 * 16 if batch > 1 else 0)
+            engine.add_request(f"{time.time_ns()}", prompt(length, index), self.greedy(max_tokens=STEPS + 20))
+        while engine.has_unfinished_requests():
+            if len(engine.step()) == batch:
+                stamps.append(time.perf_counter())
+        return (stamps[4 + STEPS] - stamps[4]) / STEPS
+
+    def turn(self) -> dict[str, float]:
+        return {"first token": self.first_token()} | {f"batch {batch}": self.step(batch) for batch in BATCHES}
+
+
+def prompt(length: int, seed: int) -> dict[str, list[int]]:
+    return {"prompt_token_ids": random.Random(seed).choices(range(10, 100_000), k=length)}
+
+
+def prewarm(folder: Path) -> None:
+    nk.prewarm(folder, ops=("linear", "moe"))
+
+
+def serve(name: str, folder: Path, parts: str, pipe: Connection) -> None:
+    """Answers each name of a method with its result, until the pipe closes."""
+    os.environ["NVRTC_KERNELS_ENABLE"] = parts
+    engine = Engine(folder, MODELS[name][0])
+    engine.step(max(BATCHES))  # some kernels compile at their first call
+    pipe.send(engine.logprobs())
+    while method := pipe.recv():
+        pipe.send(getattr(engine, method)())
+
+
+def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> dict[str, Any]:
+    turns: dict[str, list[dict[str, float]]] = {side: [] for side in pipes}
+    for _ in range(TURNS):
+        for side, pipe in pipes.items():
+            pipe.send("turn")
+            turns[side].append(pipe.recv())
+    ms = {side: {key: [1e3 * each[key] for each in own] for key in own[0]} for side, own in turns.items()}
+    return {"ms": ms, "correlation": statistics.correlation(*logprobs.values())}
+
+
+def measure(*names: str) -> dict[str, Any]:
+    """By model: each turn's milliseconds, and how well the two engines' log-probabilities agree."""
+    with tempfile.TemporaryDirectory() as root:
+        folders = {name: Path(root, str(index)) for index, name in enumerate(names)}
+        for writer in [start(write_checkpoint, *each) for each in folders.items()]:
+            writer.join()
+        pipes: dict[str, dict[str, Connection]] = {name: {} for name in names}
+        engines = [start(prewarm, folder) for folder in folders.values()]
+        try:
+            for name, side in ((name, side) for name in names for side in PARTS):
+                pipes[name][side], theirs = PROCESSES.Pipe()
+                engines.append(start(serve, name, folders[name], PARTS[side], theirs))
+                theirs.close()  # so that an engine's failure ends our wait
+            logprobs = {name: {side: pipe.recv() for side, pipe in own.items()} for name, own in pipes.items()}
+            return {name: compare(pipes[name], logprobs[name]) for name in names}
+        finally:
+            for engine in engines:
+                engine.terminate()
+
+
+def start(function: Any, *arguments: Any) -> Any:
+    (process := PROCESSES.Process(target=function, args=arguments)).start()
+    return process
+
+
+def main(names: Sequence[str]) -> None:
+    for group in [names] if names else [[name] for name in MODELS]:
+        print(json.dumps(measure(*group)))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"Some of: {', '.join(MODELS)}. Default: each.")
+    names = parser.parse_args().models
+    if unknown := set(names) - MODELS.keys():
+        parser.error(f"unknown model {unknown.pop()!r}")
+    main(names)
