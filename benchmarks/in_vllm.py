@@ -34,7 +34,7 @@ class Engine:
     def __init__(self, folder: Path, c: dict[str, Any]) -> None:
         from vllm import LLM, SamplingParams
 
-        tokens = max(BATCHES) * (CONTEXT + 3 * STEPS)
+        tokens = max(BATCHES) * (CONTEXT + STEPS + 96)  # with some further steps, and the last page
         cache = tokens * c["num_hidden_layers"] * c["num_key_value_heads"] * c["head_dim"] * 4
         self.llm = LLM(str(folder), kv_cache_memory_bytes=cache, **OPTIONS)
         self.greedy = partial(SamplingParams, temperature=0, ignore_eos=True, detokenize=False)

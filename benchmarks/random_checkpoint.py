@@ -68,7 +68,7 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "
 MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 MODELS: dict[str, tuple[dict[str, Any], dict[str, Any], Writer]] = {
     "Llama-3.1-8B NVFP4": (LLAMA_8B, NVFP4, nvfp4),
-    "Qwen3-8B AWQ": (QWEN3_8B, AWQ, awq),
+    "Llama-3.1-8B AWQ": (LLAMA_8B, AWQ, awq),
     "Qwen3-8B block FP8": (QWEN3_8B, FP8, fp8_block),
     "Qwen3-30B-A3B block FP8": (QWEN3_30B, FP8 | {"modules_to_not_convert": ROUTERS}, fp8_block),
     "gpt-oss-20b MXFP4": (GPT_OSS_20B, MXFP4, plain),

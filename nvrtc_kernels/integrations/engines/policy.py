@@ -11,6 +11,7 @@ from .switches import fp8_activations, weight_only
 MIN_CAPABILITY = 75
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def capability() -> int:
     """0 without a GPU."""
     return current_target().capability if torch.cuda.is_available() else 0
