@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"  # after is_available(), vLLM could not fork
 E4M3 = torch.float8_e4m3fn
 E2M1_STD = 2.93  # of uniformly random codes
 Tensors = dict[str, Tensor]  # by what follows a layer's name, each with a first dimension for the experts

@@ -25,7 +25,7 @@ def note_weights(w, w_down=None, *, activation="swiglu", limit=None, has_bias=Fa
         note(["moe", sizes | {"up_format": w._format, "down_format": w_down._format} | function | common])
 
 
-if not torch.cuda.is_available():
+if not torch.cuda.device_count():  # after is_available(), vLLM could not fork
     layers.preload = note_weights
     attention.load_problem = lambda problem: note(["attention", asdict(problem)])
 

@@ -9,7 +9,7 @@ from runs import assert_like_transformers, run
 import nvrtc_kernels as nk
 
 pytestmark = pytest.mark.gpu
-SHARED = {"gpu_memory_utilization": 0.01}  # tests run side by side
+SHARED = {"gpu_memory_utilization": 0.01, "max_num_batched_tokens": 2048}  # tests run side by side
 
 
 def generate(folder, tmp_path, options=(), **env):
@@ -26,7 +26,7 @@ def test_each_dialect_gives_its_twins_logits(name, checkpoint, tmp_path):
 def test_nemotron_h_gives_its_twins_logits_where_rounding_cannot_change_a_route(checkpoint, tmp_path):
     config = (folder := checkpoint("tiny_nemotron_h_mixed")) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_experts_per_tok": 8}))
-    assert_like_transformers(generate(folder, tmp_path, {"max_model_len": 1024}), folder)
+    assert_like_transformers(generate(folder, tmp_path), folder)
 
 
 @pytest.mark.parametrize(
