@@ -5,6 +5,7 @@ many as fit. Apart from the cache's size and the limits of a batch, the engines 
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
@@ -81,9 +82,10 @@ def serve(name: str, folder: Path, parts: str, pipe: Connection) -> None:
     os.environ["NVRTC_KERNELS_ENABLE"] = parts
     engine = Engine(folder, MODELS[name][0])
     engine.step(max(BATCHES))  # some kernels compile at their first call
-    pipe.send(engine.logprobs())
-    while method := pipe.recv():
-        pipe.send(getattr(engine, method)())
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        pipe.send(engine.logprobs())
+        while True:
+            pipe.send(getattr(engine, pipe.recv())())
 
 
 def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> dict[str, Any]:
@@ -112,8 +114,10 @@ def measure(*names: str) -> dict[str, Any]:
             logprobs = {name: {side: pipe.recv() for side, pipe in own.items()} for name, own in pipes.items()}
             return {name: compare(pipes[name], logprobs[name]) for name in names}
         finally:
-            for engine in engines:
-                engine.terminate()
+            for pipe in (pipe for own in pipes.values() for pipe in own.values()):
+                pipe.close()
+            for engine in engines:  # each stops vLLM's own processes, which hold the GPU's memory
+                engine.join()
 
 
 def start(function: Any, *arguments: Any) -> Any:

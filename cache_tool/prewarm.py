@@ -58,7 +58,7 @@ def prewarm(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="fp8 also builds the kernels for FP8 activations. Default: only for fp8 weights on Hopper.",
+            help="fp8 also builds the kernels for FP8 activations. Default: only for FP8 weights on Hopper.",
         ),
     ] = None,
     dtype: Annotated[
@@ -81,14 +81,15 @@ def prewarm(
     ] = False,
     page_size: Annotated[
         list[int] | None,
-        typer.Option(metavar="TOKENS", help="A paged KV cache's tokens per page, besides 1. Repeatable. Default: 16."),
+        typer.Option(
+            metavar="TOKENS", help="A paged KV cache's tokens per page. Repeatable. Default: any multiple of 16."
+        ),
     ] = None,
     kv_dtype: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="A paged KV cache's dtype: bf16, fp16 or fp8. Repeatable. "
-            "Default: 16 bits, and fp8 if the model says so.",
+            help="A paged KV cache's dtype: bf16, fp16 or fp8. Repeatable. Default: 16 bits and fp8.",
         ),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Build again what is cached.")] = False,
@@ -161,6 +162,10 @@ def _sizes(shape: dict[str, Any]) -> str:
     return str(shape.get("name") or shape.get("k") or shape["value_dim"])
 
 
+def _kind(shape: dict[str, Any]) -> str:
+    return ", ".join(shape["layers"]) if shape["op"] == "attention" else "{op} in {format}".format(**shape)
+
+
 def _print_report(report: PrewarmReport, dry_run: bool) -> None:
     rows = [
         (
@@ -172,9 +177,9 @@ def _print_report(report: PrewarmReport, dry_run: bool) -> None:
         for s in report.shapes
     ]
     print_table(("op", "format", "shape", "tp", "GPUs", "layers"), rows)
-    answers = ((s["op"], s["format"], *each) for s in report.shapes for each in s.get("plugins", {}).items())
-    for op, format, gpu, answer in dict.fromkeys(answers):
-        typer.echo(f"In vLLM and SGLang on {gpu}, {op} in {format}: {answer}")
+    answers = ((_kind(s), *each) for s in report.shapes for each in s.get("plugins", {}).items())
+    for kind, gpu, answer in dict.fromkeys(answers):
+        typer.echo(f"In vLLM and SGLang on {gpu}, {kind}: {answer}")
     for note in report.notes:
         typer.echo(f"note: {note}")
     built = f"{report.kernels - report.cached} to compile" if dry_run else f"{report.compiled} compiled"

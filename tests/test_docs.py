@@ -57,6 +57,11 @@ def test_the_figures_are_those_of_the_stored_run():
     assert sorted(re.findall("<!-- figures: (.*) -->", "".join(pages))) == sorted(tables["BLOCKS"])
 
 
+def test_the_support_page_is_what_the_code_answers():
+    script, page = runpy.run_path(str(ROOT / "scripts" / "support_page.py")), PAGES["support.md"]
+    assert script["filled"](page) == page and page.count("<!-- generated: ") == 2
+
+
 def test_the_rmsnorm_example_runs(capsys):
     runpy.run_path(str(ROOT / "examples" / "rmsnorm.py"), run_name="__main__")
     assert re.search(r"no kernel ran\. Prewarmed 1|against torch: \d\.\de-03", capsys.readouterr().out)

@@ -8,6 +8,7 @@ from ..checkpoints.json_files import field
 from ..ops.attention.problem import MAX_HEADS
 from .families import Config
 
+VISION = "vision attention"
 _ALIASES = {
     "hidden_size": ("n_embd", "d_model"),
     "num_attention_heads": ("n_head",),
@@ -56,7 +57,7 @@ def attention_layers(values: dict[str, Any], tp: int) -> Iterator[tuple[str, Att
         c = _config(vision | {"hidden_size": vision.get("embed_dim") or vision.get("hidden_size")})
         heads = c.size("num_attention_heads", vision.get("num_heads"))
         dim = c.size("head_dim", c.hidden // heads)
-        yield "vision attention", Attention(heads, heads, dim, dim, cached=False)
+        yield VISION, Attention(heads, heads, dim, dim, cached=False)
 
 
 def _ordinary(c: Config, tp: int, softcap: bool) -> Attention:

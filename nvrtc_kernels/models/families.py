@@ -1,6 +1,6 @@
 """The linear layers of the model families that we know, from their configs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..checkpoints.json_files import field, strings
@@ -8,6 +8,7 @@ from ..quant.formats import MAX_DIM, MAX_EXPERTS, ceil_div
 from .projections import Group, Projection, Span, column, row
 
 MAX_LAYERS = 1024
+_NAMED, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 # nk.moe's name for an activation, by transformers' name and whether the experts are gated.
 _ACTIVATIONS = {("silu", True): "swiglu", ("swish", True): "swiglu", ("swigluoai", True): "swiglu_oai"}
 _ACTIVATIONS |= {("gelu_pytorch_tanh", True): "geglu", ("gelu_new", True): "geglu", ("relu2", False): "relu2"}
@@ -44,11 +45,13 @@ def _attention(c: Config, module: str, gated: bool = False) -> Iterator[Group]:
     yield Group(module, (row("o_proj", c.hidden, Span(heads, dim)),))
 
 
-def _mlp(module: str, hidden: int, width: int | Span, *, gated: bool = True, experts: int = 0) -> Iterator[Group]:
+def _mlp(
+    module: str, hidden: int, width: int | Span, *, gated: bool = True, experts: int = 0, names: Sequence[str] = _NAMED
+) -> Iterator[Group]:
     span = Span(width) if isinstance(width, int) else width
-    ups = tuple(column(name, hidden, span) for name in (("gate_proj", "up_proj") if gated else ("up_proj",)))
+    ups = tuple(column(name, hidden, span) for name in names[not gated : 2])
     yield Group(module, ups, "gate_up_proj" if gated else "", experts)
-    yield Group(module, (row("down_proj", hidden, span),), "", experts)
+    yield Group(module, (row(names[2], hidden, span),), "", experts)
 
 
 def _routed(
@@ -176,6 +179,29 @@ def _deepseek(c: Config) -> Iterator[Group]:
             yield from _mlp(f"{layer}.mlp.shared_experts", c.hidden, shared * c.size("moe_intermediate_size"))
 
 
+def _deepseek_v4(c: Config) -> Iterator[Group]:
+    """Its compressors and its indexer's weights_proj are never quantised, although its config does not say so."""
+    heads, dim, rank, groups = map(c.size, ("num_attention_heads", "head_dim", "q_lora_rank", "o_groups"))
+    outputs, width = Span(groups, c.size("o_lora_rank")), c.size("moe_intermediate_size")
+    drafts = [f"mtp.{index}" for index in range(c.size("num_nextn_predict_layers", 0, MAX_LAYERS))]
+    ratios = field(c.values, "compress_ratios", list, [])
+    for index, layer in enumerate([*(layer for _, layer in c.layers()), *drafts]):
+        at = f"{layer}.attn"
+        yield Group(at, (Projection("wq_a", rank, c.hidden), Projection("wkv", dim, c.hidden)), "fused_wqa_wkv")
+        yield Group(at, (column("wq_b", rank, Span(heads, dim)), column("wo_a", heads * dim // groups, outputs)))
+        yield Group(at, (row("wo_b", c.hidden, outputs),))
+        if ratios[index : index + 1] == [4]:
+            yield Group(
+                f"{at}.indexer", (Projection("wq_b", c.size("index_n_heads") * c.size("index_head_dim"), rank),)
+            )
+        experts = c.size("n_routed_experts", most=MAX_EXPERTS)
+        yield from _mlp(f"{layer}.ffn.experts", c.hidden, width, experts=experts, names=_NUMBERED)
+        if shared := c.size("n_shared_experts", 0):
+            yield from _mlp(f"{layer}.ffn.shared_experts", c.hidden, shared * width, names=_NUMBERED)
+    for layer in drafts:
+        yield Group(layer, tuple(Projection(name, c.hidden, c.hidden) for name in ("e_proj", "h_proj")))
+
+
 def _gpt_oss(c: Config) -> Iterator[Group]:
     for _, layer in c.layers():
         yield from _attention(c, f"{layer}.self_attn")
@@ -208,6 +234,7 @@ FAMILIES: dict[str, Callable[[Config], Iterator[Group]]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe"), _llama_or_qwen),
     **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), _qwen_hybrid),
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k2"), _deepseek),
+    "deepseek_v4": _deepseek_v4,
     "nemotron_h": _nemotron_h,
     "gpt_oss": _gpt_oss,
 }

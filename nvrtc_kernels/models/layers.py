@@ -113,6 +113,8 @@ def list_layers(
         is_qwen = str(source.config.get("model_type")).lower().startswith("qwen")
         towers = ["model.visual"] if is_qwen else ["vision_tower", "model.vision_tower"]
         is_quantised = all(scheme.format_of(f"{tower}.blocks.0.attn.qkv") for tower in towers)
+        # A scheme inside text_config is the language model's alone.
+        is_quantised &= "quantization_config" in source.config or "quantization_config" not in config
         if "vision_config" in config and is_quantised and not (format or in_files):
             listing.skip([f"{towers[0]}.*"], "only the weights give the vision tower's shapes; give their folder")
     if not listing.layers and not listing.skipped:

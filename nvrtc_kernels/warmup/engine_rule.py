@@ -10,9 +10,15 @@ from ..checkpoints.algorithms import Algorithm
 from ..quant.formats import FORMATS
 from ..quant.inputs import FP8
 
-_HOPPER = 90
+STAYS = "stays with the engine"
+_TURING, _HOPPER = 75, 90
 _NATIVE_FROM = {"FP8": 89, "FP4": 100, "MXFP8": 100}  # the first capability with tensor cores for them
 _DECODE_ROWS, _LATENT_ROWS = 32, 16  # queries times the heads that share their keys
+
+
+def reason_in_name(name: str) -> str | None:
+    """DeepSeek V4's wo_a, for one, is a product for each group of heads."""
+    return "the model reads its weight itself" if name.endswith((".markov_w2", ".wo_a")) else None
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Situation:
 
     def answer(self, algorithm: Algorithm) -> str:
         if reason := self.reason_to_leave(algorithm):
-            return f"stays with the engine: {reason}"
+            return f"{STAYS}: {reason}"
         return "ours, with FP8 activations" if self.input_format(algorithm) else "ours"
 
     def reason_to_leave_attention(
@@ -75,3 +81,12 @@ class Situation:
         if paged and rows > _DECODE_ROWS:
             return "FlashAttention-3 is faster in prefill over a paged cache"
         return None
+
+    def attention_answer(self, group: int, **traits: bool) -> str:
+        """`group` heads share their keys."""
+        if self.capability == _TURING:
+            return f"{STAYS}: the engine does not call FlashAttention on this GPU"
+        if reason := self.reason_to_leave_attention(group, **traits):
+            return f"{STAYS}: {reason}"
+        reason = self.reason_to_leave_attention(group * _DECODE_ROWS + 1, **traits)
+        return f"ours in decode; the rest {STAYS}: {reason}" if reason else "ours"

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..checkpoints.algorithms import Algorithm
 from ..checkpoints.sources import find_source
 from ..errors import UnsupportedError
 from ..jit import driver
@@ -21,7 +20,8 @@ from ..models.layers import Layer, Listing, add_attention, list_layers
 from ..ops.mm_fp4.plan import GATE as FP4_GATE
 from ..ops.registry import OPS
 from ..quant.formats import get_format
-from .engine_rule import Situation
+from . import answers
+from .engine_rule import STAYS
 from .problems import Serving, attention_problems, caches_of, fp4_problems, weight_problems
 
 if TYPE_CHECKING:
@@ -75,19 +75,25 @@ class Job:
                 shape | {"layers": sorted(names), "tp": listing.tps.get(layer, [1]), "gpus": gpus}
             )
 
-        def add(op: str, names: Iterable[str], problems: Callable[[Target], Iterable[tuple[str, Any]]]) -> None:
+        def add(op: str, names: Iterable[str], problems: Callable[[Target], Iterable[Any]]) -> dict[str, str]:
+            """Returns the plugins' answer for each GPU that has no kernel."""
+            refused = {}
             for target in fp4_targets if op == "mm_fp4" else targets:
                 try:
-                    for request in (Request(*each, target) for each in problems(target) if each[0] in wanted):
-                        self._add(request)
+                    for request in (Request(each, problem, target) for each, problem in problems(target)):
+                        if request.op in wanted:
+                            self._add(request)
                 except (ValueError, UnsupportedError) as error:
                     if op in ("linear", "mm_fp4"):
                         raise
                     skipped.skip(names, str(error), op)
+                    refused[target.name] = f"{STAYS}: {error}"
+            return refused
 
         for layer, names in listing.layers.items():
             if layer.op in wanted:
-                plugins = {target.name: _plugins(listing.algorithms[layer], target) for target in targets}
+                asked = targets if layer in listing.algorithms else ()  # a bare shape is no checkpoint's
+                plugins = {target.name: answers.for_weights(listing, layer, target) for target in asked}
                 report(asdict(layer) | {"plugins": plugins}, layer, names)
             if layer.op == "linear" and "linear" in wanted:
                 add("linear", names, partial(weight_problems, layer, serving))
@@ -104,9 +110,11 @@ class Job:
             add("moe", ["experts"], partial(weight_problems, experts, serving))
         for attention, names in listing.attention.items():
             for page_size, fp8 in caches_of(attention, serving, listing.fp8_kv):
+                refused = add("attention", names, partial(attention_problems, attention, page_size, fp8, serving))
+                found = {each.name: answers.for_attention(listing, attention, page_size, fp8, each) for each in targets}
+                plugins = {gpu: refused.get(gpu, answer) for gpu, answer in found.items() if answer}
                 if "attention" in wanted:
-                    report(_attention_shape(attention, page_size, fp8), attention, names)
-                add("attention", names, partial(attention_problems, attention, page_size, fp8, serving))
+                    report(_attention_shape(attention, page_size, fp8) | {"plugins": plugins}, attention, names)
 
         for note in [*listing.unread, *(listing.notes if "moe" in wanted else ())]:
             self._note(note)
@@ -156,11 +164,6 @@ class Job:
             pool.shutdown(cancel_futures=True)
         report.cached = report.kernels - report.compiled
         return report
-
-
-def _plugins(algorithms: Iterable[Algorithm], target: Target) -> str:
-    """What the engine plugins do with such layers, unless a switch is set."""
-    return "; ".join(dict.fromkeys(Situation(target.capability).answer(each) for each in algorithms))
 
 
 def _attention_shape(layer: Attention, page_size: int, fp8: bool) -> dict[str, Any]:

@@ -9,11 +9,12 @@ from runs import ALL, free_port
 from sglang.srt.layers.linear import MergedColumnParallelLinear
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.quantization import modelopt_quant as modelopt
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 
 from nvrtc_kernels.integrations.engines import attention, policy
 from nvrtc_kernels.integrations.sglang import register
 from nvrtc_kernels.integrations.sglang.settings import SGLANG
-from tests.integrations.test_engine_calls import fp4_operand
+from tests.integrations.test_engine_calls import fill_linear, fp4_operand
 from tests.support.attention_oracle import Case
 from tests.support.oracle import assert_rounded
 from tests.support.paths import GOLDEN
@@ -58,6 +59,16 @@ def test_a_native_layer_stays_unless_the_user_insists(log, monkeypatch):
 def test_hopper_gives_fp8_layers_fp8_activations(monkeypatch):
     monkeypatch.setattr(policy, "capability", lambda: 90)
     assert [dense(config).quant_method.ours.problem.input_format for config in (FP8, NVFP4)] == ["fp8", None]
+
+
+def test_a_draft_s_w4a16_head_may_lack_its_input_scale(runner):
+    """SGLang's Nemotron-H draft allows that by the method's class."""
+    config = modelopt.ModelOptFp4Config.from_config({"quant_algo": "W4A16_NVFP4", "group_size": 16, "ignore": []})
+    head = ParallelLMHead(128, 64, params_dtype=torch.bfloat16, quant_config=config, prefix="lm_head")
+    assert isinstance(head.quant_method, modelopt.ModelOptNvFp4A16LinearMethod)
+    exact, x = fill_linear(head.quant_method.ours, head), torch.randn(3, 64, dtype=torch.bfloat16)
+    head.quant_method.process_weights_after_loading(head)
+    assert_rounded(head.quant_method.apply(head, x), exact.linear(x))
 
 
 def test_an_unsupported_shape_gets_sglang_s_method(log):

@@ -14,6 +14,7 @@ from nvrtc_kernels.integrations.engines import attention, fp4, policy
 from nvrtc_kernels.integrations.engines.engine import Engine
 from nvrtc_kernels.integrations.engines.layers import Experts, Function, Linear
 from nvrtc_kernels.jit.driver import current_target
+from tests.support import processes
 from tests.support.attention_oracle import FP8, Case
 from tests.support.oracle import (
     assert_fp8_sums,
@@ -181,6 +182,29 @@ def test_a_shard_without_its_scale_is_refused_by_name(algorithm, name):
     getattr(layer, name)[1] = ours.tensors()[name][1]
     with pytest.raises(ValueError, match=f"layers.3.qkv_proj: {name} is NaN, or the checkpoint lacks it"):
         ours.pack(layer)
+
+
+def test_a_loader_that_packs_before_it_loads_is_named_as_the_cause():
+    """As SGLang's sharded loaders do."""
+    ours = Linear("qkv_proj", ALGORITHMS["NVFP4"], [32, 16, 16], 64, torch.bfloat16, False)
+    with pytest.raises(ValueError, match=r"qkv_proj: the engine asked to pack it before .* the load format"):
+        ours.pack(module_for(ours, "cpu"))
+
+
+HIDDEN_STATE = """
+import torch, nvrtc_kernels as nk
+for format in ("nvfp4", "fp8", "fp8_block", "mxfp4", "mxfp8", "int4", "int8"):
+    w = nk.pack_weight(*nk.quantize(torch.randn(128, 128, device="cuda"), format)[:3], format, dtype=torch.float16)
+    assert nk.dequantize(w).any() and nk.linear(torch.ones(1, 128, device="cuda").half(), w).any()
+del w
+print(torch.cuda.memory_allocated())
+"""
+
+
+@pytest.mark.gpu
+def test_nothing_but_a_layer_s_own_tensors_is_kept_on_the_gpu():
+    """SGLang discards all that was allocated while a model loaded, and then reloads the weights."""
+    assert processes.run(HIDDEN_STATE) == "0"
 
 
 def test_a_draft_s_head_runs_the_weight_that_it_is_given():

@@ -1,6 +1,8 @@
 """A loaded model keeps what its checkpoint held, and behaves as transformers' other tools expect."""
 
 import json
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -76,6 +78,16 @@ def test_a_weight_only_save_does_not_warn_of_quantised_activations(tmp_path):
         warnings.simplefilter("always")
         assert ours(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False))
     assert not [each for each in caught if "activations" in str(each.message)]
+
+
+def test_a_save_without_our_import_fails_or_warns_as_the_docs_say(tmp_path):
+    for format in ("fp8", "nvfp4"):
+        quantize_model(tiny("llama"), format).save_pretrained(tmp_path / format)
+    script = "from transformers import AutoModelForCausalLM as M; M.from_pretrained('fp8'); print('loaded')"
+    command = [sys.executable, "-c", f"{script}; M.from_pretrained('nvfp4'); print('too')"]
+    found = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert found.stdout.split() == ["loaded"] and "Unknown quantization type, got modelopt" in found.stderr
+    assert "MISMATCH" in found.stderr
 
 
 def test_the_memory_footprint_counts_packed_weights():

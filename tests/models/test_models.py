@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import nvrtc_kernels as nk
 from nvrtc_kernels.checkpoints.presets import PRESETS
 from nvrtc_kernels.checkpoints.sources import Source, find_source
-from nvrtc_kernels.models.layers import Listing, add_attention, list_layers
+from nvrtc_kernels.models.layers import Experts, Listing, add_attention, list_layers
 from tests.support.paths import GOLDEN
 
 LLAMA = {
@@ -25,6 +25,12 @@ LLAMA = {
     "num_hidden_layers": 2,
     "vocab_size": 1024,
 }
+DEEPSEEK_V4 = {"model_type": "deepseek_v4", "hidden_size": 4096, "vocab_size": 129280, "num_hidden_layers": 3}
+DEEPSEEK_V4 |= {"num_attention_heads": 64, "num_key_value_heads": 1, "head_dim": 512, "q_lora_rank": 1024}
+DEEPSEEK_V4 |= {"o_groups": 8, "o_lora_rank": 1024, "index_n_heads": 64, "index_head_dim": 128}
+DEEPSEEK_V4 |= {"n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048, "swiglu_limit": 10.0}
+DEEPSEEK_V4 |= {"compress_ratios": [0, 128, 4], "expert_dtype": "fp4", "num_nextn_predict_layers": 1}
+DEEPSEEK_V4["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 def shapes(model, tp=1, op="linear", **options):
@@ -196,6 +202,18 @@ def test_a_vision_tower_is_excluded_by_its_own_name(model_type, excluded, tower)
     quantisation = {"quant_algo": "FP8", "ignore": [excluded]}
     config = {"model_type": model_type, "text_config": LLAMA, "vision_config": {}, "quantization_config": quantisation}
     assert list(list_layers(Source(config, {}), [1]).skipped.values()) == ([{f"{tower}.*"}] if tower else [])
+
+
+def test_a_scheme_inside_the_text_config_leaves_the_vision_tower_alone():
+    text = llama({"quant_algo": "FP8"}).config
+    assert shapes(Source({"model_type": "kimi_k25", "text_config": text, "vision_config": {}}, {}))
+
+
+def test_deepseek_v4_flash_on_two_ranks():
+    source = Source(DEEPSEEK_V4, {})
+    attention, shared = "1536x4096 1024x4096 512x4096 16384x1024 4096x4096 8192x1024", "2048x4096 4096x1024"
+    assert shapes(source, 2) == expect(fp8_block=f"{attention} {shared}")
+    assert list(list_layers(source, [2]).experts) == [Experts(256, 4096, 1024, "mxfp4", "mxfp4", "swiglu", 10.0)]
 
 
 def test_a_tied_head_is_quantised_only_by_name_and_a_vocabulary_is_padded():

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from ...checkpoints.algorithms import Algorithm
+from ...warmup.engine_rule import reason_in_name
 from .engine import Engine, require, wrap
 from .fp4 import take_small_calls
 from .policy import MIN_CAPABILITY, reason_to_leave, situation
@@ -79,7 +80,8 @@ class Chooser(ABC):
         site = Site(config, layer, prefix, is_experts, method)
         if not is_quantised or (algorithm := self._readers[kind](site)) is None:
             return theirs()
-        if not (reason := self.reason_in_layer(site, algorithm) or reason_to_leave(self.engine, algorithm)):
+        reason = reason_in_name(prefix) or self.reason_in_layer(site, algorithm)
+        if not (reason := reason or reason_to_leave(self.engine, algorithm)):
             return self.our_method(site, algorithm, theirs)
         self.engine.keeps(prefix, reason)
         method = theirs()

@@ -25,7 +25,6 @@ from .settings import VLLM
 
 _ACTIVATIONS = {"silu": "swiglu", "gelu_tanh": "geglu", "relu2_no_mul": "relu2"}
 _ACTIVATIONS |= dict.fromkeys(("swigluoai", "swigluoai_uninterleave"), "swiglu_oai")
-_READ_BY_THE_MODEL = (".markov_w2", ".wo_a")
 
 
 @register_weight_loader_v2_supported_method
@@ -78,8 +77,6 @@ class _Chooser(Chooser):
     late_readers: ClassVar[dict[str, Reader]] = LATE_READERS
 
     def reason_in_layer(self, site: Site, algorithm: Algorithm) -> str | None:
-        if site.prefix.endswith(_READ_BY_THE_MODEL):
-            return "the model reads its weight itself"
         if getattr(site.config, "online_quantization_config", None):
             return "online quantisation is on"
         return _reason_in_experts(site.layer) if site.is_experts else None
