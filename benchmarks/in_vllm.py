@@ -52,14 +52,14 @@ class Engine:
             self.llm.generate([request], self.greedy(max_tokens=1), use_tqdm=False)
             return time.perf_counter() - start
 
-        return statistics.median([seconds(seed) for seed in range(6)][1:])
+        return statistics.median([seconds(seed) for seed in range(16)][1:])
 
     def step(self, batch: int) -> float:
         """The mean time of a step, once every request decodes. Their lengths are uneven."""
         engine, stamps = self.llm.llm_engine, []
         for index in range(batch):
             length = CONTEXT + (-1) ** index * (index // 2 * 16 if batch > 1 else 0)
-            engine.add_request(f"{time.time_ns()}", prompt(length, index), self.greedy(max_tokens=STEPS + 20))
+            engine.add_request(f"{time.time_ns()}", prompt(length, index), self.greedy(max_tokens=STEPS + 32))
         while engine.has_unfinished_requests():
             if len(engine.step()) == batch:
                 stamps.append(time.perf_counter())
