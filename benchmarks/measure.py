@@ -18,6 +18,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 import torch
+from random_checkpoint import MODELS
 
 from cache_tool.main import app
 from nvrtc_kernels.tools.validation.run import versions
@@ -73,8 +74,8 @@ def bench(flags: str) -> object:
     return json.loads(text[text.index("{\n") :])["cells"]  # a peer may print too
 
 
-def script(module: str, function: str) -> Section:
-    return lambda: getattr(import_module(module), function)()
+def script(module: str, function: str, *arguments: str) -> Section:
+    return lambda: getattr(import_module(module), function)(*arguments)
 
 
 def machine(*packages: str) -> dict[str, object]:
@@ -106,8 +107,13 @@ INTEGER_STAGES: list[Stage] = [
     ({}, {"int4 machine": partial(machine, "humming-kernels")} | benches(INTEGERS)),
     (AS_AMPERE, benches(PORTABLE_INTEGERS)),
 ]
+ENGINE_STAGES: list[Stage] = [
+    ({}, {"vllm machine": partial(machine, "vllm")}),
+    *(({}, {f"vllm {name}": script("in_vllm", "measure", name)}) for name in MODELS),
+]
 # Each run records its machine, so one can be repeated without the other.
 RUNS = {"main": MAIN_STAGES, "linear": LINEAR_STAGES, "fp8": FP8_STAGES, "integers": INTEGER_STAGES}
+RUNS["vllm"] = ENGINE_STAGES
 
 
 def write(path: Path, results: dict[str, object]) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
@@ -57,7 +57,34 @@ def machine(found: Cell) -> str:
     return f"The machine has an {found['gpu']} and {found['cores']} cores, with {versions}."
 
 
+def engine_runs(r: Results) -> dict[str, dict[str, tuple[float, float]]]:
+    """By model and measure, the median milliseconds with the plugin off and on."""
+    runs = {name: run["ms"] for key in r if re.match("vllm (?!machine)", key) for name, run in r[key].items()}
+    return {
+        name: {key: (median(off), median(ms["on"][key])) for key, off in ms["off"].items()} for name, ms in runs.items()
+    }
+
+
 def headlines(r: Results) -> str:
+    def row(name: str, ms: dict[str, tuple[float, float]]) -> list[str]:
+        rates = "{:.0f} → {:.0f}".format(*(1e3 / time for time in ms["batch 1"]))
+        keys = "batch 1", "batch 16", "batch 64", "first token"
+        return [name, rates, *(f"{ms[key][0] / ms[key][1]:.2f}{X}" for key in keys)]
+
+    header = f"vLLM on an {r['vllm machine']['gpu']}, plugin off → on | Tokens/s at batch 1"
+    rows = [row(*each) for each in engine_runs(r).items()]
+    return table(f"{header} | Speed at batch 1 | At 16 | At 64 | To the first token", rows)
+
+
+def in_vllm(r: Results) -> str:
+    rows = [
+        (name, *(f"{off:#.3g} → {on:#.3g}" for off, on in ms.values()), f"{r[f'vllm {name}'][name]['correlation']:.3f}")
+        for name, ms in engine_runs(r).items()
+    ]
+    return table("Milliseconds, off → on | First token | A step at batch 1 | At 16 | At 64 | Correlation", rows)
+
+
+def kernels(r: Results) -> str:
     nine, prefill = r["decode"][:9], r["prefill"][:9]
     rows = [
         ("NVFP4 at 1 to 16 rows", f"{speed(nine, 'humming')} Humming; {speed(nine, 'floor')} of the rate of reading"),
@@ -265,6 +292,9 @@ def host(r: Results) -> str:
 BLOCKS: dict[str, Callable[[Results], str]] = {
     "machine": lambda r: machine(r["machine"]),
     "headlines": headlines,
+    "vllm machine": lambda r: machine(r["vllm machine"]),
+    "vllm": in_vllm,
+    "kernels": kernels,
     "linear": linear_summary,
     "few rows": lambda r: few_rows(r["decode"] + r["fp8"], {"ours": "Ours", "humming": "Humming", "cublas": "cuBLAS"}),
     "more rows": lambda r: by_rows(rows_in(r["wide"], 17, 4096), lambda c: f"{us(c)} ({speed([c], 'humming')})"),
