@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import preloads
@@ -11,8 +12,9 @@ import vllm
 from safetensors.torch import load_file
 from vllm import envs
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
-from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLinear
+from vllm.model_executor.layers.linear import LinearBase, MergedColumnParallelLinear, ReplicatedLinear
 from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm_load import configured, get_model
 
 import nvrtc_kernels as nk
@@ -84,6 +86,20 @@ def test_block_fp8_is_exact(engine):
                 getattr(layer, name).weight_loader(getattr(layer, name), tensor, index)
         layer.quant_method.process_weights_after_loading(layer)
         assert_multiplies_by(layer, weight)
+
+
+def test_vllm_can_dequantise_a_layer_that_we_created(engine):
+    """Some of its models run chosen FP8 layers in 16 bits."""
+    module = pytest.importorskip("vllm.model_executor.layers.quantization.dequant_linear")
+    codes, scales = (torch.randn(256, 256) * 50).to(torch.float8_e4m3fn), torch.rand(2, 2) / 500
+    with engine():
+        build = partial(ReplicatedLinear, 256, 256, bias=False, params_dtype=torch.bfloat16, prefix="q_a_proj")
+        layer = module.bf16_linear(build, Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128]))
+        for parameter, tensor in ((layer.weight, codes), (layer.weight_scale_inv, scales)):
+            parameter.weight_loader(parameter, tensor)
+        assert hasattr(layer.quant_method.base, "ours")
+        layer.quant_method.process_weights_after_loading(layer)
+    assert torch.equal(layer.weight, (codes.float() * scales.kron(torch.ones(128, 128))).bfloat16())
 
 
 def test_experts_are_exact_through_vllm_s_runner(engine):

@@ -110,7 +110,7 @@ class _Chooser(Chooser):
 
     def reason_in_layer(self, site: Site, algorithm: Algorithm) -> str | None:
         format = FORMATS.get(algorithm.format)
-        if site.prefix.endswith(".wo_a") or (site.prefix.endswith(".kv_b_proj") and format and format.whole_row):
+        if site.prefix.endswith(".kv_b_proj") and format and format.whole_row:
             return "the model reads its weight itself"
         return _reason_in_experts(site.layer) if site.is_experts else None
 
