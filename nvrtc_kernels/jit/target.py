@@ -35,9 +35,14 @@ GPUS = {
     "h100": ("sm_90a", 132),
     "h100-pcie": ("sm_90a", 114),
     "h200": ("sm_90a", 132),
+    "h800": ("sm_90a", 132),
+    "h20": ("sm_90a", 78),
     "b200": ("sm_100a", 148),
+    "gb200": ("sm_100a", 152),
+    "b300": ("sm_103a", 148),
     "rtx5090": ("sm_120a", 170),
     "rtx-pro-6000": ("sm_120a", 188),
+    "gb10": ("sm_121a", 48),
 }
 
 
@@ -87,7 +92,7 @@ class Target:
 
     @property
     def name(self) -> str:
-        """The known GPUs that it stands for, such as h100/h200, or else its architecture and SMs."""
+        """The known GPUs that it stands for, such as h100/h200/h800, or else its architecture and SMs."""
         return "/".join(name for name in GPUS if gpu_target(name) == self) or f"{self.arch} ({self.sms} SMs)"
 
     @property
@@ -131,6 +136,14 @@ def arch_targets(text: str, sms: Sequence[int] = ()) -> list[Target]:
     if not counts:
         raise ValueError(f"no GPU of architecture {arch} is known by name, so give its SM count (--sms)")
     return [Target(arch, count, SHARED_BYTES[arch]) for count in counts]
+
+
+def target_of(capability: int, sms: int, shared_bytes: int) -> Target:
+    """An architecture that we do not know gets Ampere's kernels as PTX, which its driver assembles."""
+    if (arch := arch_name(capability)) in SHARED_BYTES:
+        return Target(arch, sms, shared_bytes)
+    arch = "sm_80" if shared_bytes >= SHARED_BYTES["sm_80"] else "sm_86"
+    return Target(arch, sms, min(shared_bytes, SHARED_BYTES[arch]), ptx=True)
 
 
 def narrow(target: Target) -> Target:

@@ -17,8 +17,8 @@ _DECODE_ROWS, _LATENT_ROWS = 32, 16  # queries times the heads that share their 
 
 
 def reason_in_name(name: str) -> str | None:
-    """DeepSeek V4's wo_a, for one, is a product for each group of heads."""
-    return "the model reads its weight itself" if name.endswith((".markov_w2", ".wo_a")) else None
+    """DeepSeek V4's wo_a is a product for each group of heads, and vLLM runs an indexer's wk in 16 bits."""
+    return "the model reads its weight itself" if name.endswith((".markov_w2", ".wo_a", ".indexer.wk")) else None
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Situation:
         """`rows` is the most queries of a sequence, times the heads that share their keys."""
         if fp8 and not paged:
             return "it is FP8 prefill without a cache, which FlashAttention multiplies natively"
-        if self.capability // 10 in (10, 11):
+        if self.capability > _HOPPER and self.capability // 10 != 12:
             return "the engine has kernels for this GPU's tensor cores, and we have measured no win"
         if self.capability != _HOPPER:  # the engine has FlashAttention-2
             return None

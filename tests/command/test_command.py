@@ -183,7 +183,7 @@ def test_doctor_gives_a_fix_for_each_problem(empty_cache, monkeypatch):
         ("prewarm --shape 64x64 --gpu h100 --format int3", "unknown format"),
         ("prewarm --shape 64x64 --gpu h100 --dtype fp32", "dtype"),
         ("prewarm --shape 64x64 --gpu h100 --tp 2", "--tp"),
-        ("prewarm --shape 64x64 --arch sm_121a", "--sms"),
+        ("prewarm --shape 64x64 --arch sm_110a", "--sms"),
         ("prewarm --model absent --gpu h100", "no folder, file"),
         ("prewarm --model deepseek-v3 --gpu h100 --tp 0", "tp must be"),
         ("prewarm --model deepseek-v3 --gpu h100 --ops conv", "op 'conv'"),

@@ -63,7 +63,7 @@ def test_shapes_name_their_gpus_and_ranks():
     words = "prewarm", "--model", "llama-3.1-8b", "--tp", "1", "--tp", "4", "--gpu", "a100", "--ops", "linear"
     shapes = {(each["n"], each["k"]): each for each in command(*words, *PLAN)["shapes"]}
     assert (shapes[6144, 4096]["tp"], shapes[1536, 4096]["tp"], shapes[1024, 4096]["tp"]) == ([1], [4], [1, 4])
-    assert shapes[6144, 4096]["gpus"] == ["a100", "h100/h200"]
+    assert shapes[6144, 4096]["gpus"] == ["a100", "h100/h200/h800"]
     assert re.search(r"1536 x 4096 +4 +a100 ", command(*words, "--dry-run"))
 
 
