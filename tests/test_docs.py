@@ -62,6 +62,7 @@ def test_the_support_page_is_what_the_code_answers():
     assert script["filled"](page) == page and page.count("<!-- generated: ") == 2
 
 
-def test_the_rmsnorm_example_runs(capsys):
-    runpy.run_path(str(ROOT / "examples" / "rmsnorm.py"), run_name="__main__")
+@pytest.mark.parametrize("name", ["rmsnorm.py", "silu_and_mul.py"])
+def test_the_example_kernels_run(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert re.search(r"no kernel ran\. Prewarmed 1|against torch: \d\.\de-03", capsys.readouterr().out)

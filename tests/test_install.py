@@ -39,3 +39,5 @@ def test_the_installed_demo_runs(origin, tmp_path, empty_cache):
     assert output("-c", "from nvrtc_kernels.jit.render import TEMPLATES; print(TEMPLATES)").startswith(str(site))
     report = json.loads(output(site / "bin" / "nvrtc-kernels", "demo", "--json"))
     assert (report["first"]["compiles"], report["second"]["disk_hits"]) == (4, 4)
+    shown = output(ROOT / "examples" / "silu_and_mul.py")  # it includes our headers and NVIDIA's
+    assert "Prewarmed 1" in shown or "against torch" in shown

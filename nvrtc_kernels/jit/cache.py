@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 
 from ..errors import CacheMissError, KernelError
-from . import compiler, entry, files, settings, stats
+from . import compiler, entry, files, headers, settings, stats
 from .entry import Entry, Metadata
 from .program import Program
 from .render import render
@@ -28,7 +28,7 @@ class Slot:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.source = render(program)
-        self.options = list(compiler.options_for(program.target))
+        self.options = [*compiler.options_for(program.target), *program.options]
         identity = json.dumps([self.source, self.options, compiler.NVRTC_MAJOR])
         self.key = hashlib.sha256(identity.encode()).hexdigest()[:32]
         self.name = f"{program.target.compile_arch}/{program.name}/{program.label}-{self.key}.cubin"
@@ -95,7 +95,10 @@ class Slot:
 
     def _compile(self) -> Entry:
         program, start = self.program, time.perf_counter()
-        made = compiler.compile_source(self.source, program.name, program.target)
+        # The key has the headers' contents, and not where this machine keeps them.
+        folders = headers.search_path(program.include_folders) if program.inline else []
+        options = [*program.options, *(f"--include-path={folder}" for folder in folders)]
+        made = compiler.compile_source(self.source, program.name, program.target, options)
         stats.count(compiles=1, seconds=time.perf_counter() - start)
         metadata = Metadata(
             self.key, self.source, self.options, made.nvrtc_version, made.log, program.threads, program.shared_bytes

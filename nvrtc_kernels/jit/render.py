@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 
 from ..errors import CompileError
+from . import headers
 from .program import Program
 from .sandbox import literal, render_text
 from .structs import Struct
@@ -76,7 +77,8 @@ def render(program: Program, *folders: Path) -> str:
     names = {"name": program.name, "capability": program.target.capability}
     try:
         if program.inline:
-            return render_text(program.template, {**program.params, **names}, _SYNTAX)
+            source = render_text(program.template, {**program.params, **names}, _SYNTAX)
+            return source + "".join(f"\n// header {each}" for each in headers.digests(source, program.include_folders))
         template = _library(*folders).get_template(program.template)
         return template.render(program.params, **names, **_library_names(program))
     except Exception as error:  # a user's template can raise anything

@@ -1,11 +1,7 @@
 """Rendering users' templates. A spec can carry one, so it gets no access to Python or files, and it must end."""
 
-import hashlib
-import os
-import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -13,12 +9,9 @@ from jinja2 import nodes
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from .files import read_regular
-
 MAX_SECONDS = 2.0  # of the processor's time
-MAX_SIZE = 2**24  # of the source, of a header, and of any value on the way
+MAX_SIZE = 2**24  # of the source, and of any value on the way
 _NEGATIVE = "\0"  # comes before a negative number until its neighbour is known. No template holds this character.
-_QUOTED = re.compile(r'(?="([^"\n]{1,4096})"|<([^<>\n]{1,4096})>)')
 
 
 def literal(value: object) -> object:
@@ -96,22 +89,4 @@ def render_text(template: str, names: Mapping[str, object], syntax: Mapping[str,
     for part in sandbox.from_string(guarded).generate(names):
         _bounded(size := size + len(part))
         parts.append(part)
-    source = "".join(parts).replace(f"-{_NEGATIVE}", "- ").replace(_NEGATIVE, "")
-    return source + "".join(f"\n// header {digest}" for digest in _header_digests(source))
-
-
-def _header_digests(source: str) -> Iterator[str]:
-    """NVRTC reads included files itself. Their digests in the source put them into the cache's key.
-
-    A macro can hold a header's name, so every quoted name of a file counts.
-    """
-    pending, seen = [(source, "")] if "include" in source else [], set()
-    while pending:
-        text, folder = pending.pop()
-        for name in dict.fromkeys(map("".join, _QUOTED.findall(text))):
-            for path in filter(os.path.isfile, (os.path.join(folder, name), name)):
-                if (real := os.path.realpath(path)) not in seen:
-                    seen.add(real)
-                    header = read_regular(Path(path), MAX_SIZE)
-                    pending.append((header.decode("latin-1"), os.path.dirname(path)))
-                    yield hashlib.sha256(header).hexdigest()
+    return "".join(parts).replace(f"-{_NEGATIVE}", "- ").replace(_NEGATIVE, "")

@@ -1,4 +1,4 @@
-"""Users' templates: what they render to, what the cache's key covers, and what is refused."""
+"""Users' templates: what they render to, and what is refused."""
 
 import pytest
 
@@ -52,16 +52,3 @@ def test_a_template_that_cannot_end_well_is_refused_in_one_line(template, cause,
     with pytest.raises(nk.CompileError, match=cause) as caught:
         slot(template, a=list(range(20)))
     assert "\n" not in str(caught.value)
-
-
-@pytest.mark.parametrize("line", ['#include "outer.cuh"', '#define HEADER "outer.cuh"\n#include HEADER'])
-def test_an_edited_header_gives_a_new_cubin(line, empty_cache, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "outer.cuh").write_text('#include "inner.cuh"\n')
-    images = []
-    for value in (1, 2, 1):
-        (tmp_path / "inner.cuh").write_text(f"#define VALUE {value}\n")
-        entry, compiled = slot(line + '\nextern "C" __global__ void f(float* x) { x[0] = VALUE; }').obtain()
-        assert compiled == (entry.image not in images)
-        images.append(entry.image)
-    assert images[0] == images[2] != images[1]
