@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..quant.formats import MAX_EXPERTS
 from .headers import PLAIN_DTYPES, STACK, Header
 
 # The layers of one expert that each stack holds, by ModelOpt's names.
@@ -46,6 +47,8 @@ def unstacked(header: Header, interleaved: bool) -> tuple[Header, dict[str, Part
     for key, (dtype, shape) in header.items():
         if not (match := STACK.fullmatch(key)) or dtype in PLAIN_DTYPES or len(shape) != 3 + bool(match[3]):
             continue
+        if shape[0] > MAX_EXPERTS:
+            raise ValueError(f"cannot load {key}: it has {shape[0]} experts; the limit is {MAX_EXPERTS}")
         module, stack, leaves = match[1], match[2], LEAVES[match[2]]
         layout = len(leaves), not match[3] and _is_transposed(header, module), interleaved
         for suffix, leaf in _SUFFIXES.items():

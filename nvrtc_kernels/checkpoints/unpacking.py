@@ -68,7 +68,7 @@ def _compressed_zeros(tensors: Mapping[str, Tensor], bits: int, n: int, groups: 
     given = tensors.get("weight_zero_point")
     if given is None or given.dtype != torch.int8:
         return _fields(_checked(tensors, "weight_zero_point", [-(-n * bits // 32), groups]).T, bits).T[:n]
-    if given.numel() > 1 and list(given.shape) != [n, groups]:
+    if list(given.shape) not in ([], [1], [1, 1], [n, groups]):
         raise ValueError(f"its weight_zero_point must have shape {[n, groups]}, not {list(given.shape)}")
     return _unsigned(given, bits, "weight_zero_point").expand(n, groups)
 

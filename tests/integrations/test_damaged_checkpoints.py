@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.integrations import transformers as integration
+from tests.integrations.test_dialects import MAKERS_LOGITS
 from tests.integrations.test_loading import COMPRESSED, DOWN, EXPERTS, IDS, LLAMA, MOE, NAMES, same_logits
 from tests.support.paths import GOLDEN
 from tests.support.twins import assert_same_to_rounding, edited, load, logits_of, write_twin
@@ -112,10 +114,11 @@ DAMAGES = {
 }
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.filterwarnings("ignore:.*16-bit activations")
+@pytest.mark.parametrize("name", [*NAMES, *(f"dialects/{name}" for name in MAKERS_LOGITS)])
 def test_random_damage_is_harmless_or_named(name, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
-    draw, right = random.Random(name), logits_of(load(GOLDEN / name), IDS)
+    draw, right = random.Random(name), logits_of(integration.load(GOLDEN / name), IDS)
     for kind, damage in DAMAGES.items():
         with edited(name, tmp_path / kind) as (tensors, _):
             key = draw.choice(sorted(tensors))
@@ -124,7 +127,7 @@ def test_random_damage_is_harmless_or_named(name, tmp_path, caplog, monkeypatch)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                logits, said = logits_of(load(tmp_path / kind), IDS), ""
+                logits, said = logits_of(integration.load(tmp_path / kind), IDS), ""
             except (ValueError, TypeError, RuntimeError) as error:
                 logits, said = None, str(error)
         said += caplog.text + "".join(str(each.message) for each in caught)

@@ -95,8 +95,9 @@ def _check_shapes(target: Target, stored: StoredModel) -> None:
         n, k = getattr(module, parameter).shape[-2:][:: -1 if is_transposed(module) else 1]
         wanted = [n // len(experts[0]), k]
         for name in (name for parts in experts for name in parts):
-            if name not in stored.leaves:
-                raise ValueError(f"cannot load {target.path}: the checkpoint has no {name}")
+            if name not in target.layers and f"{name}.weight" not in stored.header:
+                lacks = f"weight for {name}" if name in stored.leaves else name
+                raise ValueError(f"cannot load {target.path}: the checkpoint has no {lacks}")
             if (layer := unplaced.pop(name, None)) and [layer.n, layer.k] != wanted:
                 raise ValueError(
                     f"cannot load {name}: its shape is {[layer.n, layer.k]}, but the config gives {wanted}"
