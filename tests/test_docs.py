@@ -1,5 +1,6 @@
 """Every example in the docs runs, and every figure is the measured one."""
 
+import inspect
 import json
 import re
 import runpy
@@ -8,6 +9,7 @@ import shlex
 import pytest
 import torch
 
+import nvrtc_kernels as nk
 from nvrtc_kernels.checkpoints.presets import PRESETS
 from tests.command.test_command import command
 from tests.support.paths import ROOT
@@ -48,6 +50,12 @@ def test_the_commands_run(page, empty_cache, tmp_path, monkeypatch):
             assert re.search("needs a GPU|no NVIDIA driver|no GPU", command(verb, *words, status=1))
         else:
             assert command(verb, *words, "--json")
+
+
+@pytest.mark.parametrize("function", [nk.flash_attn_func, nk.flash_attn_varlen_func, nk.flash_attn_with_kvcache])
+def test_attentions_signatures_are_the_real_ones(function):
+    bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    assert f"{function.__name__}{inspect.Signature(bare)}" in " ".join(PAGES["attention.md"].split())
 
 
 def test_the_figures_are_those_of_the_stored_run():
