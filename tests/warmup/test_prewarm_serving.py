@@ -185,9 +185,8 @@ def test_the_default_serves_every_page_size_that_vllm_may_choose(planned, gpu):
     problems = planned("qwen3.8-27b", gpu=gpu, ops="attention", dtype="fp16")
     problems = [problem for problem in problems if isinstance(problem, AttentionProblem)]
     built = {render(program) for problem in problems for program in programs(problem, target)}
-    paged = next(problem for problem in problems if problem.page_size)
     for page_size, fp8 in product((32, 128, 784, 1600), (False, True)):
-        asked = replace(paged, page_size=page_size, fp8_kv=fp8)
+        asked = AttentionProblem(24, 4, 256, 256, "fp16", fp8, page_size, False, False, 4)
         assert {render(program) for program in programs(asked, target)} <= built
 
 
