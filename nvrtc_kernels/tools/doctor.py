@@ -75,8 +75,7 @@ def _gpus() -> Iterator[Finding]:
         except (KernelError, ValueError) as error:
             yield Finding("gpu", "error", str(error), "use a Turing or later GPU, with NVRTC_KERNELS_ARCH unset")
         else:
-            arch = f"running PTX for {target.arch}" if target.ptx else target.arch
-            detail = f"{index}: {driver.device_name(index)}, {arch}, {target.sms} SMs; kernels {target.tested}"
+            detail = f"{index}: {driver.device_name(index)}, {target.arch}, {target.sms} SMs; kernels {target.tested}"
             yield Finding("gpu", "ok", detail)
             yield from _gates(index)
 
