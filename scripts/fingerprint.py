@@ -114,7 +114,7 @@ def call(op: str, problem: Any, target: Target) -> None:
     elif op == "moe":
         for rows, experts in product(ROWS, [moe.Runner(problem, 0)]):
             routes = new(rows, 8, dtype=torch.int32), new(rows, 8)
-            experts.run(new(rows, problem.hidden), (other, other), (other, other), *routes, None)
+            experts.run(new(rows, problem.hidden), (other, other, None), (other, other, None), *routes, None)
     elif op == "mm_fp4":
         for fp4, rows in product([mm_fp4.Runner(problem, 0, native) for native in {False, GATE.applies(target)}], ROWS):
             fp4.launch(new(rows, problem.k // 2, dtype=torch.uint8), other, other, other, other, None, None, None)
@@ -150,7 +150,7 @@ def launches_of(op: str, problem: Any, target: Target) -> list[str]:
         patch.object(tensor_map, "encode", lambda *shape: digest(repr(shape[2:]).encode()).encode()),
         patch.object(attention, "_is_admitted", lambda device: True),
         patch.multiple(attention, current_stream=abs),
-        patch.multiple(linear, current_stream=abs),
+        patch.multiple(linear, current_stream=abs, TICKET=1),  # each process draws its own
         patch.multiple(moe, current_stream=abs),
         patch.multiple(mm_fp4, current_stream=abs),
     ):
