@@ -1,6 +1,5 @@
 """The bench verb."""
 
-import importlib.util
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,13 +8,12 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from nvrtc_kernels.errors import KernelError
 from nvrtc_kernels.ops.gemm.plan import MAX_ROWS
 from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.mm_fp4.problem import MmFp4Problem
 from nvrtc_kernels.quant.formats import dtype_name
 
-from .text import AsJson, parse_shape, print_json, print_table, split_commas
+from .text import AsJson, check_plot, parse_shape, print_json, print_table, split_commas
 
 T = TypeVar("T")
 _QWEN_SHAPES = ["34816x5120", "5120x17408", "248320x5120"]
@@ -94,8 +92,7 @@ def bench(
         pending = _mm_fp4(split_commas(shape), dtype_name(dtype), batch_invariant, counts, options)
     else:
         pending = _linear(split_commas(shape), formats, fields, counts, options)
-    if plot and not importlib.util.find_spec("matplotlib"):
-        raise KernelError("--plot needs matplotlib: pip install matplotlib")
+    check_plot(plot)
     from nvrtc_kernels.tools.bench.linear import gpu_name
 
     gpu, results = gpu_name(), list(pending)

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from nvrtc_kernels.jit import bundle, settings, upkeep
 
-from .text import AsJson, date, parse_age, parse_size, print_json, print_table
+from .text import AsJson, date, parse_duration, parse_size, print_json, print_table
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")]
 
@@ -36,7 +36,7 @@ def list_entries(
             for e in entries
         ]
         print_table(("key", "arch", "kernel", "shape", "size", "last used"), rows)
-    roots = ", ".join(map(str, [settings.cache_dir(), *settings.read_only_caches()]))
+    roots = ", ".join(map(str, settings.caches()))
     typer.echo(f"{len(entries)} kernels, {decimal(sum(entry['bytes'] for entry in entries))}, in {roots}")
 
 
@@ -94,7 +94,7 @@ def prune(
     """Remove kernels from the writable cache by size and age."""
     if max_size is None and max_age is None:
         raise ValueError("give --max-size, --max-age or both; `clear` removes everything")
-    limits = None if max_size is None else parse_size(max_size), None if max_age is None else parse_age(max_age)
+    limits = None if max_size is None else parse_size(max_size), None if max_age is None else parse_duration(max_age)
     _remove(upkeep.choose_to_prune(*limits), dry_run, as_json)
 
 
@@ -114,13 +114,13 @@ def _remove(entries: list[upkeep.Stored], dry_run: bool, as_json: bool) -> None:
 
 
 def export_bundle(file: Annotated[Path, typer.Argument(metavar="FILE", hidden=True)], as_json: AsJson = False) -> None:
-    """Write all cached kernels into one checksummed FILE."""
+    """Write all cached kernels and tuning tables into one checksummed FILE."""
     count = bundle.export_bundle(file)
     print_json({"kernels": count, "file": str(file)}) if as_json else typer.echo(f"Exported {count} kernels to {file}")
 
 
 def import_bundle(file: Annotated[Path, typer.Argument(metavar="FILE", hidden=True)], as_json: AsJson = False) -> None:
-    """Add an exported FILE's kernels to the writable cache: all of them, or none."""
+    """Add an exported FILE's kernels and tables to the writable cache: all of them, or none."""
     count, root = bundle.import_bundle(file), settings.cache_dir()
     print_json({"kernels": count, "cache": str(root)}) if as_json else typer.echo(
         f"Imported {count} kernels into {root}"

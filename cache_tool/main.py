@@ -13,7 +13,7 @@ from typer.core import TyperGroup
 from nvrtc_kernels import __version__
 from nvrtc_kernels.errors import KernelError
 
-from . import bench, cache, checks, prewarm
+from . import bench, cache, checks, prewarm, tune
 from .text import print_json
 
 
@@ -98,6 +98,7 @@ _VERBS: dict[str, Callable[..., None]] = {
     "doctor": checks.doctor,
     "bench": bench.bench,
     "prewarm": prewarm.prewarm,
+    "tune": tune.tune,
     "list": cache.list_entries,
     "show": cache.show,
     "verify": cache.verify,

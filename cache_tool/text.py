@@ -1,15 +1,21 @@
 """What the verbs share: reading option values and printing."""
 
+import importlib.util
 import json
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
+
+from nvrtc_kernels.errors import KernelError
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _WIDEST_TABLE = 2**20
@@ -34,7 +40,7 @@ def parse_size(text: str) -> int:
         raise ValueError(f"expected a size such as 500MB or 2GiB, not {text!r}") from None
 
 
-def parse_age(text: str) -> float:
+def parse_duration(text: str) -> float:
     import humanfriendly
 
     if text.rstrip().endswith("M"):
@@ -44,7 +50,7 @@ def parse_age(text: str) -> float:
             return humanfriendly.parse_timespan(text)
     except humanfriendly.InvalidTimespan:
         pass
-    raise ValueError(f"expected an age such as 30d or 12h (units: s, min, h, d, w, y), not {text!r}")
+    raise ValueError(f"expected a duration such as 30d or 12h (units: s, min, h, d, w, y), not {text!r}")
 
 
 def date(seconds: float) -> str:
@@ -62,3 +68,29 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         table.add_row(*(Text(str(cell)) for cell in row))
     for line in console.render_lines(table, pad=False):
         typer.echo("".join(segment.text for segment in line).rstrip())
+
+
+@contextmanager
+def progress_bar(title: str, words: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar in a terminal. Anywhere else, as in an image build, a line of `words` for each tenth of the work."""
+
+    def line(done: int, total: int) -> None:
+        if 10 * done // total > 10 * (done - 1) // total:
+            typer.echo(words.format(done, total), err=True)
+
+    if not (console := Console(stderr=True)).is_terminal:
+        yield line
+        return
+    columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
+    # The estimate must span several steps, each of which may take minutes.
+    with Progress(*columns, console=console, transient=True, speed_estimate_period=3600) as bar:
+        task = bar.add_task("", visible=False)
+        yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
+
+
+def check_plot(path: Path | None) -> None:
+    """Before the measurements, which take long."""
+    if path and not importlib.util.find_spec("matplotlib"):
+        raise KernelError("--plot needs matplotlib: pip install matplotlib")
+    if path and not path.parent.is_dir():
+        raise ValueError(f"--plot names a file in {path.parent}, which is no folder")

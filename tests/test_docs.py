@@ -5,6 +5,7 @@ import json
 import re
 import runpy
 import shlex
+import shutil
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch
 import nvrtc_kernels as nk
 from nvrtc_kernels.checkpoints.presets import PRESETS
 from tests.command.test_command import command
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, STORED
 from tests.support.processes import get
 
 PAGES = {page.name: page.read_text() for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -36,20 +37,21 @@ def test_the_examples_run_and_their_own_assertions_hold(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_the_commands_run(page, empty_cache, tmp_path, monkeypatch):
-    """prewarm only plans, since other tests build whole models. Two verbs need a GPU, and say so without one."""
+    """prewarm only plans, since other tests build whole models. Three verbs need a GPU, and say so without one."""
     monkeypatch.delenv("NVRTC_KERNELS_ARCH", raising=False)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "used.jsonl").write_text(blocks("deployment.md", "json")[0])
     (tmp_path / "config.json").write_text(json.dumps(PRESETS["llama-3.1-8b"]))
+    shutil.copy(STORED / "table-1.json", tmp_path / "h200.json")
     get()  # a cache to export
     for verb, *words in commands(page):
         words = [tmp_path if word.startswith(("./", "/models/")) else word for word in words]
         if verb == "prewarm":
             assert command(verb, *words, "--dry-run", "--json")["kernels"] > 0
-        elif (verb == "bench" or "--validate" in words) and not torch.cuda.is_available():
+        elif (verb in ("bench", "tune") or "--validate" in words) and not torch.cuda.is_available():
             assert re.search("needs a GPU|no NVIDIA driver|no GPU", command(verb, *words, status=1))
         else:
-            assert command(verb, *words, "--json")
+            assert command(verb, *words, *["--budget", "0s"] * (verb == "tune"), "--json")
 
 
 @pytest.mark.parametrize("function", [nk.flash_attn_func, nk.flash_attn_varlen_func, nk.flash_attn_with_kvcache])

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.jit import tables
 from nvrtc_kernels.jit.bundle import import_bundle
 from nvrtc_kernels.ops.registry import OPS
 from nvrtc_kernels.warmup.prewarm import Job
@@ -19,6 +20,20 @@ from tests.support.processes import get
 def test_bundle_and_entry_format_1(empty_cache):
     assert import_bundle(STORED / "bundle-1") == 1
     assert not get(7)
+
+
+def test_tuning_table_format_1_in_a_file_a_bundle_and_a_spec(empty_cache):
+    """Its timings are invented. Its layers go stale with their kernels, but must still name their problems."""
+    stored = json.loads((STORED / "table-1.json").read_text())
+    assert import_bundle(STORED / "bundle-2") == 1 and not get(7)
+    for table in (tables.read(STORED / "table-1.json"), *tables.scan()[0]):
+        assert table.to_object() == stored
+    requests = read_spec(str(STORED / "spec-2.jsonl"))
+    assert [request.op for request in requests] == ["linear", "moe", "attention"]
+    for request, layer in zip(requests, stored["layers"], strict=True):
+        (space,) = OPS[request.op].spaces(request.problem, request.target)
+        assert space.layer_in(request.table).choices == space.layer_in(table).choices == layer["choices"]
+    assert len(tables.scan()[0]) == 1
 
 
 def test_spec_format_1(empty_cache):

@@ -44,7 +44,7 @@ class Gate:
     def has_passed(self, device: int) -> bool:
         """A verdict in the writable cache overrules the others. A damaged one is none."""
         name = self._file_name(device)
-        for root in (settings.cache_dir(), *settings.read_only_caches()):
+        for root in settings.caches():
             try:
                 verdict = json.loads(files.read_regular(root / name, _MAX_VERDICT_BYTES))
             except (OSError, ValueError, RecursionError):

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from . import settings
+from .table import Table
 from .target import Target
 
-SPEC_VERSION = 1
+SPEC_VERSIONS = (1, 2)  # the second has a table
 _recorded: set[tuple[Path, str]] = set()
 
 
@@ -18,10 +19,14 @@ class Request:
     op: str
     problem: Any  # the op's frozen dataclass
     target: Target
+    table: Table | None = None  # the part of a tuning table that its plan follows
 
     def to_json(self) -> str:
         """One line of a spec."""
-        return json.dumps({"version": SPEC_VERSION, **asdict(self)}, separators=(",", ":"))
+        line = {"version": 1, "op": self.op, "problem": asdict(self.problem), "target": asdict(self.target)}
+        if self.table:
+            line |= {"version": 2, "table": self.table.to_object()}
+        return json.dumps(line, separators=(",", ":"))
 
     def record(self) -> None:
         """Appends this request to NVRTC_KERNELS_RECORD's file, once per process. Many processes can share the file."""

@@ -28,6 +28,16 @@ def read_only_caches() -> list[Path]:
     return [user_path(part, "NVRTC_KERNELS_CACHE_PATH") for part in parts if part]
 
 
+def caches() -> list[Path]:
+    """In the order of a lookup."""
+    return [cache_dir(), *read_only_caches()]
+
+
+def tuned() -> bool:
+    """Whether calls follow a tuning table."""
+    return flag("NVRTC_KERNELS_TUNED", True)
+
+
 def jit_allowed() -> bool:
     return flag("NVRTC_KERNELS_JIT", True)
 

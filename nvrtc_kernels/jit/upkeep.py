@@ -57,7 +57,7 @@ def _children(folder: Path) -> list[Path]:
 def scan(roots: Iterable[Path] | None = None) -> list[Stored]:
     """The entries of these caches, or of all in the order of a lookup. Opens none of them."""
     found = []
-    for root in dict.fromkeys([settings.cache_dir(), *settings.read_only_caches()] if roots is None else roots):
+    for root in dict.fromkeys(settings.caches() if roots is None else roots):
         archs = (folder for folder in _children(root) if folder.name.startswith(("sm_", "compute_")))
         for path in (path for arch in archs for kernel in _children(arch) for path in _children(kernel)):
             name = path.relative_to(root).as_posix()

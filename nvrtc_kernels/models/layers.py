@@ -59,6 +59,7 @@ class Listing:
     attention: dict[Attention, set[str]] = field(default_factory=dict)
     fp8_kv: bool = False  # whether the checkpoint was made for an FP8 KV cache
     fp16: bool = False  # whether its own dtype is that
+    top_k: object = None  # the config's num_experts_per_tok, unchecked
     notes: list[str] = field(default_factory=list)  # about experts
     unread: list[str] = field(default_factory=list)  # why some files of weights gave no layers
     tps: dict[Layer | Attention, list[int]] = field(default_factory=dict)  # the numbers of ranks that give each shape

@@ -1,5 +1,6 @@
 """The state of everything that kernels depend on, with the fix for each problem."""
 
+import contextlib
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -8,8 +9,11 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import KernelError
-from ..jit import compiler, driver, settings, upkeep
+from ..jit import compiler, driver, settings, tables, upkeep
+from ..jit.table import Table
 from ..jit.target import SHARED_BYTES, Target, parse_arch
+from ..ops.registry import OPS
+from ..ops.tuning import look_up
 from .validation.run import gated
 
 _LOW_DISK_BYTES = 100 << 20
@@ -33,6 +37,11 @@ def _variables() -> Iterator[Finding]:
             yield Finding("settings", "ok", "NVRTC_KERNELS_JIT=0: a cache miss is an error")
     except ValueError as error:
         yield Finding("settings", "error", str(error), "unset NVRTC_KERNELS_JIT, or set it to 0 or 1")
+    try:
+        if not settings.tuned():
+            yield Finding("settings", "ok", "NVRTC_KERNELS_TUNED=0: tuning tables are not used")
+    except ValueError as error:
+        yield Finding("settings", "error", str(error), "unset NVRTC_KERNELS_TUNED, or set it to 0 or 1")
     try:
         if names := settings.unvalidated():
             detail = f"kernels that never ran on their hardware are on, unchecked, for {', '.join(sorted(names))}"
@@ -78,6 +87,10 @@ def _gpus() -> Iterator[Finding]:
             detail = f"{index}: {driver.device_name(index)}, {target.arch}, {target.sms} SMs; kernels {target.tested}"
             yield Finding("gpu", "ok", detail)
             yield from _gates(index)
+            with contextlib.suppress(ValueError):  # other findings name a bad variable
+                table = tables.for_gpu(tables.scan()[0], index, target) if settings.tuned() else None
+                source = f"{table.name}, and for other layers from the rule" if table else "the rule"
+                yield Finding("tuning", "ok", f"{index}: tilings come from {source}")
 
 
 def _gates(device: int) -> Iterator[Finding]:
@@ -121,6 +134,23 @@ def _caches() -> Iterator[Finding]:
             "cache", "warning", f"{root} is not writable ({error.strerror}), so new kernels are not kept", move
         )
     yield from (_entries(cache, cache == root) for cache in dict.fromkeys([root, *others]))
+    found, faults = tables.scan()
+    for fault in faults:
+        yield Finding("tuning", "warning", f"{fault}. It is ignored.", "remove it, or tune again")
+    yield from map(_table, found)
+
+
+def _table(table: Table) -> Finding:
+    sound = 0
+    for layer in table.layers:
+        with contextlib.suppress(KeyError, TypeError, ValueError, KernelError):
+            op = OPS[layer.op]
+            held = look_up(op.spaces(op.problem(**layer.problem), table.target), table).table
+            sound += bool(held and layer in held.layers)
+    detail = f"{table.name} has {len(table.layers)} layers for {table.gpu}"
+    if stale := len(table.layers) - sound:
+        return Finding("tuning", "warning", f"{detail}, {stale} of them stale and ignored", "nvrtc-kernels tune")
+    return Finding("tuning", "ok", detail)
 
 
 def _entries(cache: Path, is_writable: bool) -> Finding:

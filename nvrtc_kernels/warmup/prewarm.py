@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..checkpoints.sources import find_source
 from ..errors import UnsupportedError
-from ..jit import driver
+from ..jit import driver, tables
 from ..jit.cache import Slot
+from ..jit.files import user_path
 from ..jit.program import Program
 from ..jit.request import Request
+from ..jit.table import Table
 from ..jit.target import Target, arch_targets, gpu_target, narrow
 from ..models.attention import Attention
 from ..models.layers import Layer, Listing, add_attention, list_layers
@@ -23,6 +25,7 @@ from ..quant.formats import get_format
 from . import answers
 from .engine_rule import STAYS
 from .problems import Serving, attention_problems, caches_of, fp4_problems, weight_problems
+from .tuned import Tunings
 
 if TYPE_CHECKING:
     from ..ops.custom.op import CustomKernel
@@ -45,10 +48,15 @@ class PrewarmReport:
 class Job:
     """Collects requests, then builds each distinct kernel once."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Sequence[Table] = ()) -> None:
         self.report = PrewarmReport()
-        self._programs: dict[str, tuple[Target, list[Program]]] = {}  # by request
+        self._tunings = Tunings(given)
+        self._programs: dict[str, tuple[Request, list[Program]]] = {}  # by the request's text
         self._requested: dict[str, dict[str, Any]] = {}  # the report's shapes that requests made, by their text
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for request, _ in self._programs.values()]
 
     def add_requests(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -127,7 +135,9 @@ class Job:
 
     def _add(self, request: Request) -> None:
         if (key := request.to_json()) not in self._programs:
-            self._programs[key] = request.target, OPS[request.op].programs(request.problem, request.target)
+            # The rule's kernels are built beside the tuned ones, so that a server can do without the table.
+            programs = OPS[request.op].programs(request.problem, request.target)
+            self._programs[key] = request, programs + self._tunings.programs(request)
 
     def _note(self, note: str) -> None:
         if note not in self.report.notes:
@@ -142,8 +152,10 @@ class Job:
     ) -> PrewarmReport:
         """Each kernel is stored as it is finished, so a run that was interrupted resumes where it stopped."""
         slots: dict[str, Slot] = {}
-        for target, programs in self._programs.values():
-            if target.arch != "sm_90a":
+        for note in self._tunings.notes():
+            self._note(note)
+        for request, programs in self._programs.values():
+            if (target := request.target).arch != "sm_90a":
                 self._note(f"{target.arch}: the library's kernels {target.tested}.")
             for program in programs:
                 slot = Slot(program)
@@ -151,19 +163,25 @@ class Job:
         missing = [slot for slot in slots.values() if force or not slot.find()]
         report = self.report
         report.kernels, report.cached = len(slots), len(slots) - len(missing)
-        if dry_run or not missing:
-            return report
-        progress(0, len(missing))
-        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # NVRTC releases the GIL
-        try:
-            futures = [pool.submit(slot.obtain, force=force, must_store=True) for slot in missing]
-            for done, future in enumerate(as_completed(futures), 1):
-                report.compiled += future.result()[1]
-                progress(done, len(missing))
-        finally:
-            pool.shutdown(cancel_futures=True)
-        report.cached = report.kernels - report.compiled
+        if not dry_run:
+            report.compiled = _build(missing, force, progress) if missing else 0
+            report.cached = report.kernels - report.compiled
+            self._tunings.store()
         return report
+
+
+def _build(slots: list[Slot], force: bool, progress: Callable[[int, int], None]) -> int:
+    """Returns how many this process compiled."""
+    progress(0, len(slots))
+    compiled, pool = 0, ThreadPoolExecutor(len(os.sched_getaffinity(0)))  # NVRTC releases the GIL
+    try:
+        futures = [pool.submit(slot.obtain, force=force, must_store=True) for slot in slots]
+        for done, future in enumerate(as_completed(futures), 1):
+            compiled += future.result()[1]
+            progress(done, len(slots))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return compiled
 
 
 def _attention_shape(layer: Attention, page_size: int, fp8: bool) -> dict[str, Any]:
@@ -174,12 +192,18 @@ def _attention_shape(layer: Attention, page_size: int, fp8: bool) -> dict[str, A
     )
 
 
-def choose_targets(gpus: Sequence[str], archs: Sequence[str], sms: Sequence[int]) -> list[Target]:
-    """With nothing named, this machine's GPUs."""
+def read_tables(paths: Iterable[str | os.PathLike[str]]) -> list[Table]:
+    return [tables.read(user_path(path, "the tuning table")) for path in paths]
+
+
+def choose_targets(
+    gpus: Sequence[str], archs: Sequence[str], sms: Sequence[int], given: Sequence[Table] = ()
+) -> list[Target]:
+    """A table names its own. With nothing named, this machine's GPUs."""
     if sms and not archs:
         raise ValueError("an SM count needs an architecture (--arch)")
     named = [gpu_target(gpu) for gpu in gpus] + [target for arch in archs for target in arch_targets(arch, sms)]
-    return list(dict.fromkeys(map(narrow, named))) or driver.local_targets()
+    return list(dict.fromkeys([*map(narrow, named), *(table.target for table in given)])) or driver.local_targets()
 
 
 def model_listing(
@@ -192,6 +216,7 @@ def model_listing(
     listing = Listing() if only_attention else list_layers(source, sizes, expert_parallel, format)
     add_attention(listing, source, sizes)
     listing.fp16 = "float16" in (source.text_config.get("dtype"), source.text_config.get("torch_dtype"))
+    listing.top_k = source.text_config.get("num_experts_per_tok")
     return listing
 
 
@@ -214,6 +239,7 @@ def prewarm(
     page_size: int | Sequence[int] | None = None,
     kv_dtype: object = None,
     input_format: str | None = None,
+    table: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     force: bool = False,
     dry_run: bool = False,
 ) -> PrewarmReport:
@@ -221,7 +247,8 @@ def prewarm(
 
     Warns about each quantised layer that gets no kernel; the report's `skipped` has them too.
     """
-    job, targets = Job(), choose_targets(_many(gpu), _many(arch), _many(sms))
+    given = read_tables([table] if isinstance(table, str | os.PathLike) else table or ())
+    job, targets = Job(given), choose_targets(_many(gpu), _many(arch), _many(sms), given)
     if isinstance(model, str | os.PathLike):
         serving = Serving(_many(dtype), batch_invariant, _many(page_size), _many(kv_dtype), input_format)
         job.add_listing(

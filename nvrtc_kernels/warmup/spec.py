@@ -4,7 +4,8 @@ from typing import Any
 
 from ..checkpoints.json_files import parse_values, read_text
 from ..jit.files import user_path
-from ..jit.request import SPEC_VERSION, Request
+from ..jit.request import SPEC_VERSIONS, Request
+from ..jit.table import from_object
 from ..jit.target import Target
 from ..ops.registry import OPS
 
@@ -29,10 +30,14 @@ def read_spec(spec: str) -> list[Request]:
 def _request(item: Any) -> Request:
     if not isinstance(item, dict) or "version" not in item:
         raise ValueError("expected an object with version, op, problem and target")
-    if item["version"] != SPEC_VERSION:
-        raise ValueError(f"spec format {item['version']!r}; this release reads format {SPEC_VERSION}")
-    if set(item) != {"version", "op", "problem", "target"}:
-        raise ValueError(f"expected the keys version, op, problem and target, not {', '.join(item)}")
+    if item["version"] not in SPEC_VERSIONS:
+        raise ValueError(f"spec format {item['version']!r}; this release reads formats up to {SPEC_VERSIONS[-1]}")
+    keys = ["version", "op", "problem", "target", *["table"] * (item["version"] == 2)]
+    if set(item) != set(keys):
+        raise ValueError(f"expected the keys {', '.join(keys[:-1])} and {keys[-1]}, not {', '.join(item)}")
     if item["op"] not in OPS:
         raise ValueError(f"unknown op {item['op']!r}; known: {', '.join(OPS)}")
-    return Request(item["op"], OPS[item["op"]].problem(**item["problem"]), Target(**item["target"]))
+    target, table = Target(**item["target"]), from_object(item["table"]) if "table" in item else None
+    if table and table.target != target:
+        raise ValueError(f"its table is for {table.target}, but its target is {target}")
+    return Request(item["op"], OPS[item["op"]].problem(**item["problem"]), target, table)

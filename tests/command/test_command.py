@@ -192,7 +192,7 @@ def test_doctor_gives_a_fix_for_each_problem(empty_cache, monkeypatch):
         ("prewarm --model deepseek-v3 --gpu h100 --ops attention --dtype fp32", "dtype must be"),
         ("prewarm --shape 64x64 --gpu h100 --page-size 16", "--page-size"),
         ("prewarm --spec {", "not valid JSON"),
-        ('prewarm --spec {"version":2}', "spec format 2"),
+        ('prewarm --spec {"version":3}', "spec format 3"),
         ('prewarm --spec {"version":1,"op":"linear","problem":{"n":1},"target":{}}', "request 1 of the spec"),
         ("prewarm --spec absent.json", "cannot read absent.json"),
         ("prune", "--max-size"),

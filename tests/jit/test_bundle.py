@@ -51,7 +51,7 @@ BAD = {
     "cut short": (forge((NAME, DATA))[:-40], "cut short"),
     "trailing bytes": (forge((NAME, DATA)) + b"\0", "checksum"),
     "huge claim": (forge((NAME, b"")).replace(b"\0\0\0\0sm_80", b"\xff\xff\xff\xffsm_80"), "larger than the limit"),
-    "newer format": (forge((NAME, DATA), version=2), "bundle format 2"),
+    "newer format": (forge((NAME, DATA), version=3), "bundle format 3"),
     "something else": (b"PK\3\4" + bytes(100), "not a kernel bundle"),
 }
 

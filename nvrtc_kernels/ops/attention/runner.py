@@ -15,12 +15,14 @@ from ...jit.tensor_map import Extents, tensor_map
 from ...quant.formats import ceil_div
 from ...quant.packed import TORCH_DTYPES
 from ..arguments import has_aligned_rows, has_aligned_strides, span_bytes
+from ..tuning import Tuned, in_use
 from .call import Inputs, Options, result_dtype, result_shapes
 from .checks import FP8, Sizes, describe, is_uniform
 from .merge import merge_kernel
 from .operands import OPERANDS, page_divisor
-from .plan import GATE, choose_tiling, plan
+from .plan import GATE, band_of, choose_tiling, plan
 from .problem import MAX_LENGTH, AttentionProblem
+from .space import AttentionSpace
 from .tilings import Tiling, Variant
 
 _REMEMBERED_CALLS = 4096
@@ -42,9 +44,15 @@ def _is_admitted(device: int) -> bool:
 
 
 @cache
+def _tuned(problem: AttentionProblem, device: int) -> Tuned[Tiling]:
+    return in_use(AttentionSpace, problem, _target(device), device)
+
+
+@cache
 def _load(problem: AttentionProblem, tiling: Tiling, device: int) -> tuple[Variant, Kernel, Kernel | None]:
     target = _target(device)
-    variant, request = tiling.variant(problem, target), Request("attention", problem, target)
+    variant = tiling.variant(problem, target)
+    request = Request("attention", problem, target, _tuned(problem, device).excerpt)
     combine = Kernel(variant.combine, device, request) if variant.combine else None
     return variant, Kernel(variant.program, device, request), combine
 
@@ -52,7 +60,7 @@ def _load(problem: AttentionProblem, tiling: Tiling, device: int) -> tuple[Varia
 def preload(problem: AttentionProblem, device: int) -> None:
     """Loads every kernel that a call of this problem can get, and its merge_state."""
     kernels = plan(problem, _target(device))
-    for tiling in kernels.tilings():
+    for tiling in (*kernels.tilings(), *_tuned(problem, device).choices.values()):
         if tiling != kernels.gated_prefill or _is_admitted(device):
             _load(problem, tiling, device)
     merge_kernel(problem.value_dim, TORCH_DTYPES[problem.dtype], device)
@@ -185,8 +193,9 @@ def _choose(problem: AttentionProblem, target: Target, inputs: Inputs, options: 
     steps = problem.kv_heads * _most_tiles(problem.heads_per_kv, 16, inputs, sizes) * (sizes.most_keys // 16 + 4)
     may_split = options.num_splits != 1 and steps < 2**31
     masked = options.left >= 0 or options.right >= 0 or options.attention_chunk > 0
-    is_admitted = partial(_is_admitted, inputs.q.get_device())
-    return choose_tiling(problem, target, sizes.batch, sizes.queries, longest, keys, may_split, masked, is_admitted)
+    band = band_of(problem, target, sizes.batch, sizes.queries, longest, keys, may_split, masked)
+    device = inputs.q.get_device()
+    return choose_tiling(problem, target, band, _tuned(problem, device).choices, partial(_is_admitted, device))
 
 
 def _most_tiles(pack: int, rows: int, inputs: Inputs, sizes: Sizes) -> int:

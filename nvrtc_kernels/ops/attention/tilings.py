@@ -34,6 +34,10 @@ class Variant:
     persistent: bool = True
     tma_keys: int = 0  # in a TMA tile; 0 if the kernel takes no tensor maps
 
+    @property
+    def programs(self) -> list[Program]:
+        return [self.program, self.combine] if self.combine else [self.program]
+
     def scratch_bytes(self, problem: AttentionProblem, ctas: int) -> int:
         """Each CTA leaves the partial results of at most two splits."""
         return 2 * ctas * (_WORK_TILE_BYTES + self.rows * (8 + 4 * problem.value_dim))

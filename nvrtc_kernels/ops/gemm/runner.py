@@ -11,6 +11,7 @@ from ...jit.launch import Kernel
 from ...jit.program import Program
 from ...jit.request import Request
 from ...jit.target import Target
+from ..tuning import Space, Tuned, in_use
 
 Problem = TypeVar("Problem")
 Launch = TypeVar("Launch")
@@ -21,16 +22,18 @@ class GemmRunner(Generic[Problem, Launch]):
     """Each kernel is planned and loaded when a call first needs it."""
 
     op: ClassVar[str]  # its name in specs
+    space: ClassVar[type[Space[Any, Any]] | None] = None  # if it can be tuned
 
     def __init__(self, problem: Problem, device: int) -> None:
         self.problem, self.device = problem, device
         self.target = driver.device_target(device)
+        self.tuned = in_use(self.space, problem, self.target, device) if self.space else Tuned()
         self._kernels: dict[Hashable, Kernel] = {}
         self._by_size: dict[Any, Launch] = {}
 
     def _load(self, key: Hashable, program: Callable[[Problem, Target], Program]) -> Kernel:
         if key not in self._kernels:
-            request = Request(self.op, self.problem, self.target)
+            request = Request(self.op, self.problem, self.target, self.tuned.excerpt)
             self._kernels[key] = Kernel(program(self.problem, self.target), self.device, request)
         return self._kernels[key]
 

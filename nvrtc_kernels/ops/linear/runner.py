@@ -16,6 +16,7 @@ from ..gemm.quantizer import Quantizer
 from ..gemm.runner import GemmRunner, bias_addresses
 from ..gemm.stream_k import TICKET
 from .plan import choose_tiling, programs
+from .space import LinearSpace, band_of
 from .tilings import LinearTiling
 
 
@@ -34,14 +35,14 @@ class _Launch(NamedTuple):
 
 
 class Runner(GemmRunner[LinearProblem, _Launch]):
-    op = "linear"
+    op, space = "linear", LinearSpace
 
     def resolve(self, rows: int, tiling: LinearTiling | None = None) -> _Launch:
         """`tiling` overrides the plan, for tuning."""
         problem, target, bucket = self.problem, self.target, bucket_of(rows)
         if not (tiling or (wants_fp8(problem, rows) and admits_fp8(target, self.device))):
             problem = problem.plain
-        tiling = tiling or choose_tiling(problem, target, bucket)
+        tiling = tiling or self.tuned.choices.get(band_of(problem, rows)) or choose_tiling(problem, target, bucket)
         quantizer, parts_at = None, 0
         if problem.input_format:
             plan = Quantizer.of(problem)
@@ -52,7 +53,7 @@ class Runner(GemmRunner[LinearProblem, _Launch]):
         return self._remember(rows, _Launch(*gemm, *maps, quantizer, tuple(shares), parts_at, parts_at + parts_bytes))
 
     def load_all(self) -> None:
-        for program in programs(self.problem, self.target):
+        for program in programs(self.problem, self.target) + self.tuned.programs:
             self._load_program(program)
 
     def run(self, x: Tensor, tiles: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:

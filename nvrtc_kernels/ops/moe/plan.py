@@ -15,7 +15,7 @@ from .programs import route_program, sum_program
 from .rule import FEW_ROUTES, skinny_candidates, wide_candidates, wide_tokens
 from .tilings import Gemm, MoeTiling, Skinny, gemms
 
-_SKINNY_LOAD = 12.0  # the highest mean of routes per expert that the skinny kernels serve
+SKINNY_LOAD = 12.0  # the highest mean of routes per expert that the skinny kernels serve
 MAX_TOP_K = 1024
 MAX_TOKENS = 2**24
 MAX_SPAN = 2**34  # elements of a GEMM's input in one pass: its rows have 32-bit offsets, in pieces of 16 bytes
@@ -122,7 +122,7 @@ def _plans(problem: MoeProblem, target: Target) -> tuple[Plan, list[tuple[float,
         return Plan(first, second)
 
     experts = problem.experts
-    by_load = [(5.5, skinny(8, max(FEW_ROUTES, experts // 4))), (_SKINNY_LOAD, skinny(16, experts))]
+    by_load = [(5.5, skinny(8, max(FEW_ROUTES, experts // 4))), (SKINNY_LOAD, skinny(16, experts))]
     if problem.batch_invariant:
         by_load.append((24.0, skinny(24, experts)))
     else:

@@ -16,6 +16,7 @@ from .plan import MAX_SPAN, Plan, choose_plan, programs, tokens_per_pass, wants_
 from .problem import MoeProblem
 from .programs import sum_grid
 from .reference import Stack
+from .space import MoeSpace, band_of
 from .tilings import MoeTiling
 
 _ROUTES_PER_CTA = 1024
@@ -47,7 +48,7 @@ class _Pass(NamedTuple):
 
 
 class Runner(GemmRunner[MoeProblem, _Pass]):
-    op = "moe"
+    op, space = "moe", MoeSpace
 
     def resolve(self, tokens: int, top_k: int, plan: Plan | None = None) -> _Pass:
         """`plan` overrides the choice, for tuning."""
@@ -55,7 +56,8 @@ class Runner(GemmRunner[MoeProblem, _Pass]):
         size = tokens_per_pass(problem, tokens, top_k)
         if plan is None:
             fp8 = wants_fp8(problem, size, top_k) and admits_fp8(target, self.device)
-            plan = choose_plan(problem if fp8 else problem.plain, target, size, top_k)
+            served = problem if fp8 else problem.plain
+            plan = self.tuned.choices.get(band_of(served, size, top_k)) or choose_plan(served, target, size, top_k)
         routes, kernels, used = size * top_k, map(self._load_program, plan.programs(problem, target)), 0
         groups = plan.most_groups(problem.experts, routes)
 
@@ -82,7 +84,7 @@ class Runner(GemmRunner[MoeProblem, _Pass]):
         return self._remember((tokens, top_k), resolved)
 
     def load_all(self) -> None:
-        for program in programs(self.problem, self.target):
+        for program in programs(self.problem, self.target) + self.tuned.programs:
             self._load_program(program)
 
     def run(self, x: Tensor, up: Stack, down: Stack, ids: Tensor, weights: Tensor, out: Tensor | None) -> Tensor:

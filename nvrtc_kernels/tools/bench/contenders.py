@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -19,17 +19,20 @@ Layer = Callable[[Tensor], Tensor]
 
 
 class Workload:
-    def __init__(self, problem: LinearProblem) -> None:
+    def __init__(self, problem: LinearProblem, device: str = "cuda") -> None:
         self.n, self.k = n, k = problem.n, problem.k
         self.dtype = dtype = TORCH_DTYPES[problem.dtype]
-        self.stored = quantized(torch.randn(n, k, dtype=dtype, device="cuda").mul_(k**-0.5), problem.spec)
+        self.stored = quantized(torch.randn(n, k, dtype=dtype, device=device).mul_(k**-0.5), problem.spec)
         self.input_format = problem.input_format
         self.nbytes, self.packed = stored_bytes(self.stored), packed(self.stored, dtype, self.input_format)
-        self.dense = dequantize(self.packed)
+
+    @cached_property
+    def dense(self) -> Tensor:
+        return dequantize(self.packed)
 
     def inputs(self, rows: int) -> tuple[Tensor, Tensor]:
         """Random activations, and their product in fp32."""
-        x = torch.randn(rows, self.k, dtype=self.dtype, device="cuda")
+        x = torch.randn(rows, self.k, dtype=self.dtype, device=self.packed.device)
         return x, x.float() @ self.dense.T
 
     def copies(self) -> list[PackedWeight]:

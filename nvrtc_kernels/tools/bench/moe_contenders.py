@@ -42,8 +42,8 @@ class Batch:
 
 
 class Workload:
-    def __init__(self, problem: MoeProblem) -> None:
-        self.problem = problem
+    def __init__(self, problem: MoeProblem, device: str = "cuda") -> None:
+        self.problem, self.device = problem, device
         self.dtype = TORCH_DTYPES[problem.dtype]
         self.stored = self._random_stack(problem.up), self._random_stack(problem.down)
         self.nbytes = sum(map(stored_bytes, self.stored))
@@ -53,17 +53,17 @@ class Workload:
 
     def _random_stack(self, layer: LinearProblem) -> Checkpoint:
         """A few different experts, repeated."""
-        dense = torch.randn(min(7, self.problem.experts), layer.n, layer.k, dtype=self.dtype, device="cuda")
-        which = torch.arange(self.problem.experts, device="cuda") % len(dense)
+        dense = torch.randn(min(7, self.problem.experts), layer.n, layer.k, dtype=self.dtype, device=self.device)
+        which = torch.arange(self.problem.experts, device=self.device) % len(dense)
         return quantized(dense.mul_(layer.k**-0.5), layer.spec).map(lambda _, tensor: tensor[which])
 
     def batch(self, tokens: int, top_k: int) -> Batch:
         """Each token chooses its experts uniformly."""
         experts = self.problem.experts
-        x = torch.randn(tokens, self.problem.hidden, dtype=self.dtype, device="cuda")
-        weights, ids = torch.randn(tokens, experts, device="cuda").topk(top_k)
+        x = torch.randn(tokens, self.problem.hidden, dtype=self.dtype, device=self.device)
+        weights, ids = torch.randn(tokens, experts, device=self.device).topk(top_k)
         touched, ranks = ids.unique(return_inverse=True)
-        order, nbytes = torch.randperm(experts, device="cuda"), self.nbytes // experts * len(touched)
+        order, nbytes = torch.randperm(experts, device=self.device), self.nbytes // experts * len(touched)
         routings = []
         for call in range(min(max(4, ceil_div(4 * ROTATED_BYTES, nbytes)), _MOST_CALLS)):
             turn, twin = divmod(call, len(self.copies))

@@ -6,21 +6,12 @@ from dataclasses import asdict
 from importlib import import_module
 
 import torch
-from torch import Tensor
 
 from ..bench.timing import graph_us
-from .comparison import Comparison
+from .comparison import Comparison, largest_error
 from .report import DONE, Result
 
 _REPEATS = 4  # a race seldom shows in one run
-
-
-def largest_error(result: Tensor, expected: Tensor) -> float:
-    """Relative to the largest finite magnitude in the row. A NaN on either side is an error of 1e9."""
-    result, expected = result.float(), expected.float()
-    scale = expected.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
-    errors = ((result - expected).abs() / scale).masked_fill(result == expected, 0)
-    return float(errors.nan_to_num(1e9, 1e9).max())
 
 
 def judge(comparison: Comparison) -> Result:

@@ -13,3 +13,11 @@ class Comparison:
     portable: Callable[[], Tensor]
     tolerance: float  # of each element's difference, relative to the largest magnitude in its row
     timed: bool = False
+
+
+def largest_error(result: Tensor, expected: Tensor) -> float:
+    """Relative to the largest finite magnitude in the row. A NaN on either side is an error of 1e9."""
+    result, expected = result.float(), expected.float()
+    scale = expected.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
+    errors = ((result - expected).abs() / scale).masked_fill(result == expected, 0)
+    return float(errors.nan_to_num(1e9, 1e9).max())

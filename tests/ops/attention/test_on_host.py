@@ -45,7 +45,7 @@ CASES = {
 
 def forget_kernels():
     runner._calls.clear()
-    for remembered in (runner._target, runner._is_admitted, runner._load, merge.merge_kernel):
+    for remembered in (runner._target, runner._is_admitted, runner._tuned, runner._load, merge.merge_kernel):
         remembered.cache_clear()
 
 

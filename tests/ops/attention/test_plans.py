@@ -11,7 +11,7 @@ from nvrtc_kernels.jit.cache import Slot
 from nvrtc_kernels.jit.target import GPUS, gpu_target
 from nvrtc_kernels.jit.upkeep import resources
 from nvrtc_kernels.ops.attention.operands import page_divisor
-from nvrtc_kernels.ops.attention.plan import choose_tiling, merge_programs, plan, programs
+from nvrtc_kernels.ops.attention.plan import band_of, choose_tiling, merge_programs, plan, programs
 from nvrtc_kernels.ops.attention.problem import AttentionProblem, MergeProblem
 from nvrtc_kernels.ops.hardware import register_budget
 from nvrtc_kernels.tools.bench.attention_cases import CASES
@@ -41,8 +41,9 @@ def problems(draw):
 def test_every_call_gets_one_of_a_few_kernels_that_prewarm_builds(problem, gpu, batch, longest, keys):
     target = gpu_target(gpu)
     built, kernels = programs(problem, target), plan(problem, target)
-    assert choose_tiling(problem, target, batch, batch * longest, longest, keys, True) in kernels.tilings()
-    assert choose_tiling(problem, target, batch, batch * longest, longest, keys, False) == kernels.prefill
+    bands = (band_of(problem, target, batch, batch * longest, longest, keys, split, True) for split in (True, False))
+    any_split, no_split = (choose_tiling(problem, target, band, {}) for band in bands)
+    assert any_split in kernels.tilings() and no_split == kernels.prefill
     assert len(built) <= 8 and all(program.shared_bytes <= target.shared_bytes for program in built)
 
 

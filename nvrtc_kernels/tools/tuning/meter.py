@@ -1,0 +1,109 @@
+"""The search's timings: taken by a worker, within a time budget, and noted on disk so that a run can resume."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from ...jit import files
+from .bands import Band, Contender
+from .search import Times
+from .worker import Worker, WorkerError
+
+SETUP_SECONDS = 600.0  # to start the worker, compile a batch, or make a layer's weights
+CANDIDATE_SECONDS = 60.0
+_MAX_JOURNAL_BYTES = 64 << 20
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Budget:
+    deadline: float
+    has_progressed: bool = False
+
+    def check(self) -> None:
+        """Every run times something, so that repeated runs finish, however short each is."""
+        if self.has_progressed and time.monotonic() > self.deadline:
+            raise OutOfTime
+
+
+class WorkerMeter:
+    def __init__(self, worker: Worker, budget: Budget, journal: Path) -> None:
+        self.dropped: dict[str, str] = {}  # why, by candidate
+        self._worker, self._budget, self._journal = worker, budget, journal
+        self._known = _read_journal(journal)  # each contender's times or its fault, by comparison
+        self._build_faults: dict[Any, str] = {}
+        self._prepared: Band | None = None
+
+    def screen(self, trials: Sequence[tuple[Band, Contender]]) -> list[Times | None]:
+        found, step = [], 4 * len(os.sched_getaffinity(0))
+        for batch in (trials[start : start + step] for start in range(0, len(trials), step)):
+            self._build([(band, each) for band, each in batch if _key(band, [each], 1) not in self._known])
+            found += [self.compare(band, [each], 1)[0] for band, each in batch]
+        return found
+
+    def compare(self, band: Band, contenders: Sequence[Contender], turns: int) -> list[Times | None]:
+        if (key := _key(band, contenders, turns)) not in self._known:
+            self._budget.check()
+            self._known[key] = self._in_turns(band, contenders, turns)
+            self._budget.has_progressed = True
+            with self._journal.open("a") as file:
+                print(f"\n{json.dumps([key, self._known[key]])}", end="", file=file)
+        results = self._known[key]
+        for contender, result in zip(contenders, results, strict=True):
+            if isinstance(result, str):
+                self.dropped[f"{contender[0]} for {band.name}"] = result
+        return [None if isinstance(result, str) else result for result in results]
+
+    def floors(self, band: Band) -> Times:
+        self._prepare(band)
+        floors: Times = self._worker.call(SETUP_SECONDS, "floors")
+        return floors
+
+    def _in_turns(self, band: Band, contenders: Sequence[Contender], turns: int) -> list[Times | str]:
+        self._build([(band, each) for each in (band.rule, *contenders)])
+        faults = {each: self._build_faults[each[0]] for each in contenders if each != band.rule}
+        samples: dict[Contender, list[Times]] = {each: [] for each in contenders}
+        for contender in (each for each in [*contenders] * turns if not faults.get(each)):
+            self._prepare(band)
+            try:
+                samples[contender].append(self._worker.call(CANDIDATE_SECONDS, "measure", contender))
+            except WorkerError as error:
+                self._prepared = None
+                if contender == band.rule:
+                    raise
+                faults[contender] = str(error)
+        return [faults.get(each) or list(map(median, zip(*samples[each], strict=True))) for each in contenders]
+
+    def _build(self, trials: Sequence[tuple[Band, Contender]]) -> None:
+        if new := list(dict.fromkeys(c for _, each in trials for c in each if c not in self._build_faults)):
+            self._budget.check()
+            faults = self._worker.call(SETUP_SECONDS, "build", trials[0][0].space, new)
+            self._build_faults.update(zip(new, faults, strict=True))
+
+    def _prepare(self, band: Band) -> None:
+        if band != self._prepared:
+            self._worker.call(SETUP_SECONDS, "prepare", band)
+            self._prepared = band
+
+
+def _key(band: Band, contenders: Sequence[Contender], turns: int) -> str:
+    return repr((band.name, band.calls, [*contenders], turns))
+
+
+def _read_journal(path: Path) -> dict[str, list[Times | str]]:
+    """A line that was cut short is timed again."""
+    known = {}
+    for line in files.read_regular(path, _MAX_JOURNAL_BYTES).splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError, TypeError):
+            key, results = json.loads(line)
+            known[key] = results
+    return known
