@@ -16,7 +16,7 @@ demo: $(VENV)/.ready
 test: $(VENV)/.ready
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-# Builds every format for every architecture, where `test` covers them pairwise.
+# Builds every format for every architecture, where `test` covers them pairwise. It also runs many more candidates.
 test-full:
 	TEST_EVERY_PAIR=1 $(MAKE) test
 

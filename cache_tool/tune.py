@@ -101,4 +101,4 @@ def _print_report(report: run.Report) -> None:
     states = Counter(layer.state for layer in report.layers)
     typer.echo(f"{len(report.layers)} layers: {states['tuned']} tuned, {states['kept']} kept, in {report.table}")
     if states["left"]:
-        typer.echo(f"The time budget ran out with {states['left']} layers left. The same command goes on from there.")
+        typer.echo(f"The time budget ran out with {states['left']} layers left. To go on, tune again without --force.")

@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -101,13 +102,30 @@ def test_candidates_that_hang_die_are_wrong_or_do_not_compile_are_dropped(timed,
         monkeypatch.setenv(name, choice)
     monkeypatch.setattr(meter, "CANDIDATE_SECONDS", 3)
     (layer,) = command(*TUNE, "--force", "--json")["layers"]
-    assert [layer["dropped"][f"{choice} for {band.name}"] for choice in faults.values()] == [
+    assert [layer["dropped"][choice] for choice in faults.values()] == [
         "differs from the reference",
         "was stopped after 3 seconds",
         "ended its process with status -9",
         "does not compile",
     ]
     assert layer["state"] == "tuned" and not set(faults.values()) & set(layer["choices"].values())
+
+
+@pytest.mark.parametrize("passes", [0, 1], ids=["at once", "only when it is timed again"])
+def test_a_candidate_that_fails_in_one_band_is_out_of_all(passes, timed, uncompiled, monkeypatch):
+    choices = command(*TUNE, "--json")["layers"][0]["choices"]
+    ((common, count),) = Counter(choices.values()).most_common(1)
+    bands = [band for band, choice in choices.items() if choice == common]
+    for name, value in {"WRONG": common, "WRONG_IN": bands[count // 2], "PASSES": str(passes)}.items():
+        monkeypatch.setenv(name, value)
+    assert count > 2 and common not in command(*TUNE, "--force", "--json")["layers"][0]["choices"].values()
+
+
+def test_a_forced_run_that_was_stopped_goes_on_without_the_flag(timed, uncompiled):
+    words = *TUNE, "--shape", "512x256", "--json"
+    runs = [(), ("--force", "--budget", "0s"), (), ()]
+    states = [{layer["state"] for layer in command(*words, *more)["layers"]} for more in runs]
+    assert states == [{"tuned"}, {"left"}, {"tuned"}, {"kept"}]
 
 
 def test_a_layer_whose_own_kernel_fails_is_named_and_the_others_are_tuned(timed, uncompiled, monkeypatch):

@@ -53,6 +53,9 @@ def bias(choice, seed, spread):
 class SimulatedBench:
     """Stands for tools.tuning.bench.Bench. Its variables name a log, and candidates that hang, die or are wrong."""
 
+    def __init__(self):
+        self.passes = int(os.environ.get("PASSES", 0))  # before the wrong candidate shows
+
     def build(self, space, choices):
         return ["does not compile" * (repr(choice) == os.environ.get("UNBUILT")) for choice in choices]
 
@@ -66,8 +69,10 @@ class SimulatedBench:
             time.sleep(600)
         if repr(contender[0]) == os.environ.get("DIES"):
             os.kill(os.getpid(), signal.SIGKILL)
-        if repr(contender[0]) == os.environ.get("WRONG"):
-            raise KernelError("differs from the reference")
+        if repr(contender[0]) == os.environ.get("WRONG") and os.environ.get("WRONG_IN", "") in self.band.name:
+            self.passes -= 1
+            if self.passes < 0:
+                raise KernelError("differs from the reference")
         return [10 * bias(choice, 3, 0.3) for choice in contender]
 
     def floors(self):

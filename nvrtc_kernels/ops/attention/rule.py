@@ -21,7 +21,8 @@ def decode_candidates(problem: AttentionProblem, target: Target, rows: int) -> l
         for keys in (64 * key_warps, 32 * key_warps, 16 * key_warps)
         if keys == 16 * key_warps or keys * problem.key_bytes * ctas_per_sm <= 80_000
     ]
-    return _fitting(options, problem, target)
+    # The loader keeps one swizzle for all its passes, so a pass must cover eight keys. That takes two warps.
+    return _fitting([tiling for tiling in options if tiling.warps > 1], problem, target)
 
 
 def prefill_candidates(problem: AttentionProblem, target: Target, masked: bool) -> list[Mma] | list[Wgmma]:

@@ -40,7 +40,7 @@ class WorkerMeter:
         self.dropped: dict[str, str] = {}  # why, by candidate
         self._worker, self._budget, self._journal = worker, budget, journal
         self._known = _read_journal(journal)  # each contender's times or its fault, by comparison
-        self._build_faults: dict[Any, str] = {}
+        self._faults: dict[Any, str] = {}  # of each choice that was built. One that fails in a band is out of all.
         self._prepared: Band | None = None
 
     def screen(self, trials: Sequence[tuple[Band, Contender]]) -> list[Times | None]:
@@ -60,8 +60,11 @@ class WorkerMeter:
         results = self._known[key]
         for contender, result in zip(contenders, results, strict=True):
             if isinstance(result, str):
-                self.dropped[f"{contender[0]} for {band.name}"] = result
-        return [None if isinstance(result, str) else result for result in results]
+                self._faults[contender[0]] = self.dropped[repr(contender[0])] = result
+        return [
+            None if isinstance(result, str) or (each != band.rule and self._faults.get(each[0])) else result
+            for each, result in zip(contenders, results, strict=True)
+        ]
 
     def floors(self, band: Band) -> Times:
         self._prepare(band)
@@ -70,7 +73,7 @@ class WorkerMeter:
 
     def _in_turns(self, band: Band, contenders: Sequence[Contender], turns: int) -> list[Times | str]:
         self._build([(band, each) for each in (band.rule, *contenders)])
-        faults = {each: self._build_faults[each[0]] for each in contenders if each != band.rule}
+        faults = {each: self._faults[each[0]] for each in contenders if each != band.rule}
         samples: dict[Contender, list[Times]] = {each: [] for each in contenders}
         for contender in (each for each in [*contenders] * turns if not faults.get(each)):
             self._prepare(band)
@@ -84,10 +87,10 @@ class WorkerMeter:
         return [faults.get(each) or list(map(median, zip(*samples[each], strict=True))) for each in contenders]
 
     def _build(self, trials: Sequence[tuple[Band, Contender]]) -> None:
-        if new := list(dict.fromkeys(c for _, each in trials for c in each if c not in self._build_faults)):
+        if new := list(dict.fromkeys(c for _, each in trials for c in each if c not in self._faults)):
             self._budget.check()
             faults = self._worker.call(SETUP_SECONDS, "build", trials[0][0].space, new)
-            self._build_faults.update(zip(new, faults, strict=True))
+            self._faults.update(zip(new, faults, strict=True))
 
     def _prepare(self, band: Band) -> None:
         if band != self._prepared:

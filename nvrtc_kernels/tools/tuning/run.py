@@ -78,7 +78,9 @@ def tune(
     report.layers = [LayerReport(space.label) for space in spaces]
     pending = []
     for space, result in zip(spaces, report.layers, strict=True):
-        if not force and (kept := look_up([space], earlier).table):
+        if force:
+            _journal(space, gpu).write_bytes(b"")  # so that a run without `force` still finishes this layer
+        if not _journal(space, gpu).exists() and (kept := look_up([space], earlier).table):
             result.state, result.choices, result.timings = "kept", kept.layers[0].choices, kept.layers[0].timings
         else:
             pending.append((space, result))
@@ -125,12 +127,20 @@ def started_worker() -> Iterator[Worker]:
             worker.stop()
 
 
-def _tune_layer(space: AnySpace, gpu: str, top_k: int, worker: Worker, budget: Budget, result: LayerReport) -> None:
+def _journal(space: AnySpace, gpu: str) -> Path:
     identity = repr((gpu, space, space.sources({})))
-    journal = _place(f"tuned/{hashlib.sha256(identity.encode()).hexdigest()[:32]}.unfinished")
+    return _place(f"tuned/{hashlib.sha256(identity.encode()).hexdigest()[:32]}.unfinished")
+
+
+def _tune_layer(space: AnySpace, gpu: str, top_k: int, worker: Worker, budget: Budget, result: LayerReport) -> None:
+    journal = _journal(space, gpu)
     meter, bands = WorkerMeter(worker, budget, journal), bands_of(space, top_k)
     result.dropped = meter.dropped
-    choices, outcomes = search(bands, meter) if bands else ({}, [])
+    while True:  # a candidate that fails late may have won an earlier band
+        dropped = len(meter.dropped)
+        choices, outcomes = search(bands, meter) if bands else ({}, [])
+        if len(meter.dropped) == dropped:
+            break
     timings = []
     for outcome in outcomes:
         band = outcome.band

@@ -6,7 +6,10 @@ import pytest
 import torch
 
 import nvrtc_kernels as nk
+from nvrtc_kernels.jit.target import gpu_target
 from nvrtc_kernels.ops.attention import merge, op, runner
+from nvrtc_kernels.ops.attention.problem import AttentionProblem
+from nvrtc_kernels.ops.attention.space import AttentionSpace
 from nvrtc_kernels.ops.attention.tilings import Mma, Wgmma
 from tests.support.attention_oracle import Case
 from tests.support.host_harness import KernelFault, host_gpu
@@ -74,6 +77,13 @@ def test_kernel_matches_fp64(name, tmp_path):
             Case([70], [70], **features | {"options": {"causal": True}}).verify()
         if tiling.split:  # too few keys to split, in a batch longer than a warp
             Case([1] * 35, [i % 7 for i in range(35)], **features).verify()
+
+
+@pytest.mark.parametrize("band", ["decode of 16 rows", "decode of 32 rows"])
+def test_the_smallest_tiling_that_tuning_may_choose_matches_fp64(band, tmp_path):
+    space = AttentionSpace(AttentionProblem(4, 1, 32, 32, page_size=16), gpu_target("a100"))
+    with on_host("sm_80", tmp_path, min(space.candidates(band), key=lambda tiling: (tiling.warps, tiling.keys))):
+        Case(*DECODE, heads=(4, 1), dims=(32, 32), layout=16).verify()
 
 
 def test_strides_past_the_kernels_reach_are_refused(tmp_path):

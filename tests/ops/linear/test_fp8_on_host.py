@@ -28,13 +28,16 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(case[:3]))
 def test_kernel_matches_fp64(case, tmp_path):
+    check(tmp_path, *case)
+
+
+def check(folder, arch, format, dtype, n, k, m, tiling, sms=6):
     """Junk lies between the rows of x, and must stay between those of y."""
-    arch, format, dtype, n, k, m, tiling = case
     stored = random_weight(n, k, format)
     w = stored.pack(DTYPES[dtype], input_format="fp8")
     x = poisoned(m, k + 8, dtype=w.dtype, device="cpu")[:, :k].normal_()
     bias, canvas = torch.randn(n), poisoned(m, n + 8, dtype=w.dtype, device="cpu")
-    with host_gpu(arch, tmp_path, sms=6):
+    with host_gpu(arch, folder, sms=sms):
         runner = Runner(LinearProblem(n, k, format, dtype, input_format="fp8"), 0)
         runner.resolve(m, tiling)
         y = runner.run(x, w._tiles, w._scales, bias, canvas[:, :n])

@@ -36,16 +36,16 @@ def run_on_host(folder, arch, layer, x, ids, weights, out=None, plan=None, **opt
         return runner.run(x, *stacks, ids, weights, out)
 
 
-def check(folder, arch, formats, activation, dtype, hidden, width, tokens, plan, **options):
+def check(folder, arch, formats, activation, dtype, hidden, width, tokens, plan, experts=5, **options):
     """Junk lies between the rows of x, and must stay between those of y. Expert 1 is empty."""
     dtype = DTYPES[dtype]
     terms = {
         "swiglu_oai": {"limit": 0.5, "biases": (dtype, torch.float32)},
         "geglu": {"biases": (torch.float32, dtype)},
     }
-    layer = random_experts(5, hidden, width, formats, activation, **terms.get(activation, {}))
+    layer = random_experts(experts, hidden, width, formats, activation, **terms.get(activation, {}))
     x = poisoned(tokens, hidden + 8, dtype=dtype, device="cpu")[:, :hidden].normal_()
-    ids, weights = random_routes(tokens, 3, 5, absent=0.1)
+    ids, weights = random_routes(tokens, 3, experts, absent=0.1)
     ids[ids == 1] = 0
     if activation == "relu2":
         ids, weights = ids.int(), weights.to(dtype)
