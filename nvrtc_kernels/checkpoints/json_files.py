@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +22,19 @@ def read_text(path: Path) -> str:
         raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
-def parse_values(text: str, where: object) -> list[Any]:
+def parse_values(text: str, where: object) -> Iterator[Any]:
     """The JSON values that follow each other in `text`. Bare Infinity and NaN are accepted: real configs have them."""
-    decoder, values, at = json.JSONDecoder(), [], 0
+    decoder, at = json.JSONDecoder(), 0
     try:
         while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
             value, at = decoder.raw_decode(text, at)
-            values.append(value)
+            yield value
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{where} is not valid JSON: {error}") from error
-    return values
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    values = parse_values(read_text(path), path)
+    values = list(islice(parse_values(read_text(path), path), 2))
     if len(values) != 1 or not isinstance(values[0], dict):
         raise ValueError(f"{path} must hold one JSON object")
     return values[0]

@@ -15,15 +15,15 @@ def read_spec(spec: str) -> list[Request]:
     inline = spec.lstrip().startswith(("{", "["))
     where = "the spec" if inline else spec
     values = parse_values(spec if inline else read_text(user_path(spec, "the spec")), where)
-    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    if not items:
-        raise ValueError(f"{where} holds no request")
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
     requests = []
     for number, item in enumerate(items, 1):
         try:
             requests.append(_request(item))
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"request {number} of {where}: {error}") from error
+    if not requests:
+        raise ValueError(f"{where} holds no request")
     return requests
 
 

@@ -79,6 +79,17 @@ def test_kernel_matches_fp64(name, tmp_path):
             Case([1] * 35, [i % 7 for i in range(35)], **features).verify()
 
 
+@pytest.mark.parametrize("tiling", [Mma(1, 1, 2, 1, 32, 2, 2, True, True), Wgmma(2, 32)], ids=["mma", "wgmma"])
+def test_scores_up_to_the_stated_limit_pick_their_largest_key(tiling, tmp_path):
+    """fp16 is the harder case, since its probabilities overflow first."""
+    q, k, v = torch.randn(1, 16, 1, 32), *torch.randn(2, 1, 200, 1, 32)
+    size = (5e7 * 32**0.5 / (q[0, :, 0] @ k[0, :, 0].T).abs().max()).sqrt()
+    q, k, v = (size * q).half(), (size * k).half(), v.half()
+    with on_host("sm_90a", tmp_path, tiling):
+        out = nk.flash_attn_func(q, k, v, out=torch.full_like(q, torch.nan))
+    torch.testing.assert_close(out, v[:, (q[0, :, 0].double() @ k[0, :, 0].double().T).argmax(1)], rtol=2e-3, atol=1e-4)
+
+
 @pytest.mark.parametrize("band", ["decode of 16 rows", "decode of 32 rows"])
 def test_the_smallest_tiling_that_tuning_may_choose_matches_fp64(band, tmp_path):
     space = AttentionSpace(AttentionProblem(4, 1, 32, 32, page_size=16), gpu_target("a100"))
