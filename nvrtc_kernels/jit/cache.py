@@ -68,8 +68,7 @@ class Slot:
             try:
                 files.write_atomically(files.make_folders(root, self.name), entry.encode(made))
             except OSError as error:
-                trouble = f"cannot write to the kernel cache {root} ({error.strerror})"
-                trouble += "; set NVRTC_KERNELS_CACHE_DIR to another folder"
+                trouble = files.why_unwritable(root, error)
                 if must_store:
                     raise KernelError(trouble) from error
                 if root not in _unwritable:

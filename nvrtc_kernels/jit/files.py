@@ -38,6 +38,10 @@ def read_regular(path: Path, limit: int) -> bytes:
         return file.read()
 
 
+def why_unwritable(root: Path, error: OSError) -> str:
+    return f"cannot write to the kernel cache {root} ({error.strerror}); set NVRTC_KERNELS_CACHE_DIR to another folder"
+
+
 def make_folders(root: Path, name: str) -> Path:
     """Makes room for the entry `name`. New folders get the root's mode, so a shared cache stays shared."""
     root.mkdir(parents=True, exist_ok=True)

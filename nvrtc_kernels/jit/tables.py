@@ -92,7 +92,5 @@ def store(table: Table) -> Path:
                 warnings.warn(f"{error}. It was moved to {aside}.", RuntimeWarning, stacklevel=2)
             files.write_atomically(path, encode(table))
     except OSError as error:
-        raise KernelError(
-            f"cannot store a tuning table in {root} ({error.strerror}); set NVRTC_KERNELS_CACHE_DIR to another folder"
-        ) from error
+        raise KernelError(files.why_unwritable(root, error)) from error
     return path

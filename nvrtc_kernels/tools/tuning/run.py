@@ -108,9 +108,7 @@ def _place(name: str) -> Path:
         path = files.make_folders(root, name)
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
-        raise KernelError(
-            f"cannot write to the kernel cache {root} ({error.strerror}); set NVRTC_KERNELS_CACHE_DIR to another folder"
-        ) from error
+        raise KernelError(files.why_unwritable(root, error)) from error
     return path
 
 
