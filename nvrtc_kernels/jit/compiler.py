@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cuda.bindings import nvrtc
@@ -14,6 +15,7 @@ from .target import Target
 # Part of every cache key. It is a constant so that a cache hit need not load NVRTC to ask.
 NVRTC_MAJOR = 13
 INSTALL_FIX = "pip install --force-reinstall 'nvidia-cuda-nvrtc>=13.0.88,<14'"
+WITH_PDL = "--define-macro=NVRTC_KERNELS_PDL"  # the option of a user's kernel that is launched so
 _MOST_EXCERPTS = 5
 
 
@@ -53,12 +55,15 @@ def compile_source(source: str, name: str, target: Target, more_options: Sequenc
         )
         if status:
             raise CompileError(f"{name} does not compile for {target.arch} ({status.name}):\n{_annotate(log, source)}")
+        ptx = partial(_read, program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
         if target.ptx:
-            image, entry_point = _read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), f".entry {name}("
+            image, entry_point = ptx(), f".entry {name}("
         else:
             image, entry_point = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), f".text.{name}\0"
         if entry_point.encode() not in image:
             raise CompileError(f'the source defines no extern "C" __global__ function named {name}')
+        if WITH_PDL in more_options and b"griddepcontrol.wait" not in ptx():
+            raise CompileError(f"{name} is launched with PDL, but never waits for the kernel before it")
         return Compiled(image, log, version)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

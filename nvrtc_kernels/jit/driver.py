@@ -9,7 +9,7 @@ from cuda.bindings import driver as cu
 
 from ..errors import DriverError, UnsupportedError
 from .compiler import NVRTC_MAJOR
-from .target import Target, arch_name, narrow
+from .target import Target, narrow, target_of
 
 
 class NoDriverError(UnsupportedError):
@@ -81,7 +81,7 @@ def device_target(index: int) -> Target:
     if capability < 75:
         raise UnsupportedError(f"GPU {index} is sm_{capability}; kernels need sm_75 (Turing) or later")
     sms, shared_bytes = attribute("MULTIPROCESSOR_COUNT"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-    return narrow(Target(arch_name(capability), sms, shared_bytes))
+    return narrow(target_of(capability, sms, shared_bytes))
 
 
 def local_targets() -> list[Target]:

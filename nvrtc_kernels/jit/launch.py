@@ -99,8 +99,8 @@ class _Call:
         self.address = ctypes.addressof(self.pointers)
         self.stream: int | None = None
         config = self.config = cu.CUlaunchConfig()
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX = program.threads
+        config.gridDimY = config.gridDimZ = 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = program.block or (program.threads, 1, 1)
         config.sharedMemBytes = program.shared_bytes
         if program.pdl:
             attribute = cu.CUlaunchAttribute()

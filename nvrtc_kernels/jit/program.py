@@ -20,6 +20,7 @@ class Program:
     pdl: bool = False  # whether it may start before its predecessor ends, and so waits for that one itself
     inline: bool = False
     # Only users' kernels have these.
+    block: tuple[int, int, int] | None = None  # how its threads are arranged, if not in a line
     options: tuple[str, ...] = ()
     include_folders: tuple[str, ...] = ()
 

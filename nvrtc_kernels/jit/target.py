@@ -138,6 +138,14 @@ def arch_targets(text: str, sms: Sequence[int] = ()) -> list[Target]:
     return [Target(arch, count, SHARED_BYTES[arch]) for count in counts]
 
 
+def target_of(capability: int, sms: int, shared_bytes: int) -> Target:
+    """An architecture that we do not know gets Ampere's kernels as PTX, which its driver assembles."""
+    if (arch := arch_name(capability)) in SHARED_BYTES:
+        return Target(arch, sms, shared_bytes)
+    arch = "sm_80" if shared_bytes >= SHARED_BYTES["sm_80"] else "sm_86"
+    return Target(arch, sms, min(shared_bytes, SHARED_BYTES[arch]), ptx=True)
+
+
 def narrow(target: Target) -> Target:
     """What a process on this GPU plans for, given NVRTC_KERNELS_ARCH."""
     if (forced := settings.forced_arch()) is None:

@@ -8,6 +8,9 @@ from cuda.bindings import driver as cu
 from . import driver
 
 NO_MAP = bytes(128)
+# On Blackwell, a map with this bit may touch any of the 128 KiB after its address. The driver sets it by the declared
+# sizes, which can exceed the memory. Hopper ignores it.
+_WIDE_BIT, _WIDE_BYTES = 85, 128 << 10
 Extents = tuple[int, ...]  # the innermost dimension first
 
 
@@ -15,13 +18,20 @@ Extents = tuple[int, ...]  # the innermost dimension first
 @lru_cache(maxsize=4096)
 def matrix_map(device: int, address: int, rows: int, columns: int, row_stride: int, tile_rows: int) -> bytes:
     """For 16-bit values, in swizzled TMA tiles of `tile_rows` by 64."""
-    return encode(device, address, (columns, rows), (row_stride,), (64, tile_rows))
+    span = 2 * ((rows - 1) * row_stride + columns)
+    return _within(span, encode(device, address, (columns, rows), (row_stride,), (64, tile_rows)))
 
 
 @lru_cache(maxsize=4096)
-def tensor_map(device: int, address: int, sizes: Extents, strides: Extents, tile: Extents) -> bytes:
-    """For 16-bit values, in swizzled TMA tiles. `strides` count values and leave out the innermost, which is 1."""
-    return encode(device, address, sizes, strides, tile)
+def tensor_map(device: int, address: int, span: int, sizes: Extents, strides: Extents, tile: Extents) -> bytes:
+    """For 16-bit values in `span` bytes, in swizzled TMA tiles. `strides` count values and leave out the innermost."""
+    return _within(span, encode(device, address, sizes, strides, tile))
+
+
+def _within(span: int, encoded: bytes) -> bytes:
+    if span >= _WIDE_BYTES:
+        return encoded
+    return (int.from_bytes(encoded, "little") & ~(1 << _WIDE_BIT)).to_bytes(len(encoded), "little")
 
 
 def encode(device: int, address: int, sizes: Extents, strides: Extents, tile: Extents) -> bytes:

@@ -84,7 +84,8 @@ def _gpus() -> Iterator[Finding]:
         except (KernelError, ValueError) as error:
             yield Finding("gpu", "error", str(error), "use a Turing or later GPU, with NVRTC_KERNELS_ARCH unset")
         else:
-            detail = f"{index}: {driver.device_name(index)}, {target.arch}, {target.sms} SMs; kernels {target.tested}"
+            arch = f"running PTX for {target.arch}" if target.ptx else target.arch
+            detail = f"{index}: {driver.device_name(index)}, {arch}, {target.sms} SMs; kernels {target.tested}"
             yield Finding("gpu", "ok", detail)
             yield from _gates(index)
             with contextlib.suppress(ValueError):  # other findings name a bad variable

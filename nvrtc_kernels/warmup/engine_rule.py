@@ -70,7 +70,7 @@ class Situation:
         """`rows` is the most queries of a sequence, times the heads that share their keys."""
         if fp8 and not paged:
             return "it is FP8 prefill without a cache, which FlashAttention multiplies natively"
-        if self.capability // 10 in (10, 11):
+        if self.capability > _HOPPER and self.capability // 10 != 12:
             return "the engine has kernels for this GPU's tensor cores, and we have measured no win"
         if self.capability != _HOPPER:  # the engine has FlashAttention-2
             return None

@@ -95,6 +95,8 @@ def test_which_layers_are_taken_and_with_which_activations(capability, settings,
         (90, {"rows": 128, "absorbed": True}, False),
         (80, {"rows": 4096}, True),
         (100, {"rows": 8}, False),
+        (120, {"rows": 8}, True),
+        (130, {"rows": 8}, False),
     ],
 )
 def test_attention_is_taken_only_where_it_is_no_slower(capability, call, is_taken):

@@ -12,7 +12,7 @@ from nvrtc_kernels.jit import compiler, driver, entry
 from nvrtc_kernels.jit.cache import Slot
 from nvrtc_kernels.jit.launch import Kernel
 from nvrtc_kernels.jit.request import Request
-from nvrtc_kernels.jit.target import SHARED_BYTES, Target, gpu_target
+from nvrtc_kernels.jit.target import SHARED_BYTES, Target, gpu_target, target_of
 from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.linear.plan import programs
 from nvrtc_kernels.warmup.spec import read_spec
@@ -36,6 +36,18 @@ get(), nk.prewarm("llama-3.1-8b", gpu="t4", dry_run=True)
 print("torch" in sys.modules, "libcuda.so" in open("/proc/self/maps").read())
 """
     assert run(script) == "False False"
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_bytes", "expected"),
+    [(107, 333_824, "compute_80"), (88, 101_376, "compute_86"), (103, 232_448, "sm_103a")],
+)
+def test_an_unknown_architecture_gets_amperes_ptx(capability, shared_bytes, expected):
+    target = target_of(capability, 216, shared_bytes)
+    assert (target.compile_arch, target.sms) == (expected, 216) and target.shared_bytes <= shared_bytes
+    spec = Request("linear", LinearProblem(64, 128, "nvfp4", "bf16"), target).to_json()
+    (request,) = read_spec(spec)
+    assert {Slot(each).name.split("/")[0] for each in programs(request.problem, request.target)} == {expected}
 
 
 def test_every_public_name_loads():

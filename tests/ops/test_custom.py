@@ -95,6 +95,11 @@ def test_text_never_becomes_code_or_a_path(options):
         ({"options": ["-G"] * 65}, "64 items"),
         ({"include_folders": "folder"}, "list of paths"),
         ({"include_folders": ["absent"]}, "absent.* is not a folder"),
+        ({"threads": (32, 33)}, "1024 in all"),
+        ({"threads": (1, 1, 65)}, "64 in the third"),
+        ({"threads": (1, 1, 1, 1)}, "one to three"),
+        ({"threads": 0}, "positive"),
+        ({"pdl": "yes"}, "pdl must be"),
     ],
 )
 def test_bad_settings_are_refused_by_name(options, cause):
@@ -102,9 +107,16 @@ def test_bad_settings_are_refused_by_name(options, cause):
         nk.prewarm(nk.CustomKernel("axpy", AXPY, ARGS, params={"type": "float", "doubled": True}, **options), gpu="t4")
 
 
+def test_pdl_needs_a_wait_even_if_the_same_source_is_cached(empty_cache):
+    plain, early = (nk.CustomKernel("f", 'extern "C" __global__ void f() {}', ARGS, pdl=pdl) for pdl in (False, True))
+    assert nk.prewarm(plain, gpu="h100").compiled == nk.prewarm(early, gpu="a100").compiled == 1
+    with pytest.raises(nk.CompileError, match="never waits"):
+        nk.prewarm(early, gpu="h100")
+
+
 def test_a_spec_carries_every_setting(empty_cache, tmp_path):
     (tmp_path / "type.h").write_text("using real = REAL;")
-    settings = {"options": ["-DREAL=float", "--use_fast_math"], "include_folders": [tmp_path]}
+    settings = {"threads": (32, 4), "options": ["-DREAL=float", "--use_fast_math"], "include_folders": [tmp_path]}
     kernel = nk.CustomKernel("f", f"#include <type.h>\n{AXPY}", ARGS, params={"type": "real", "doubled": 1}, **settings)
     spec = Request("custom", kernel._problem, gpu_target("t4")).to_json()
     assert command("prewarm", "--spec", spec, "--json")["compiled"] == nk.prewarm(kernel, gpu="t4").cached == 1
@@ -185,9 +197,41 @@ def test_the_rmsnorm_example(hidden):
     torch.testing.assert_close(y.double(), exact, rtol=2**-8 + 1e-5, atol=0)
 
 
+def test_a_bool_is_traced_and_checked(device):
+    x, y = (torch.zeros(2, width, dtype=torch.bfloat16, device=device) for width in (32, 16))
+    kernel, graphs = SILU["silu_and_mul_kernel"](16), []
+    with pytest.raises(TypeError, match="clamp must be a bool"):
+        kernel(x, y, clamp=2, grid=1)
+    torch.compiler.reset()
+    backend = lambda graph, _: graphs.append(graph.code) or (lambda *_: ())  # noqa: E731
+    torch.compile(lambda: kernel(x, y, clamp=True, grid=1), backend=backend, fullgraph=True)()
+    assert "[2, 1]" in graphs[0]
+
+
 @pytest.mark.gpu
-def test_the_silu_example():
-    x = 5 * torch.randn(10, 2000, dtype=torch.bfloat16, device="cuda")
-    y, (gate, up) = poisoned(10, 1000, dtype=torch.bfloat16, device="cuda"), x.double().chunk(2, 1)
-    SILU["silu_and_mul_kernel"](1000)(x, y, grid=10)
-    torch.testing.assert_close(y.double(), gate * gate.sigmoid() * up, rtol=2**-8 + 1e-5, atol=1e-20)
+@pytest.mark.parametrize("clamp", [False, True])
+def test_the_silu_example_in_a_chain(clamp):
+    """Each call reads what the one before it wrote."""
+    wide, narrow = (SILU["silu_and_mul_kernel"](width) for width in (2000, 1000))
+
+    def chain(x, y, z):
+        wide(x, y, clamp=clamp, grid=3)
+        narrow(y, z, clamp=clamp, grid=3)
+
+    for run in (chain, torch.compile(chain, fullgraph=True)):
+        x = 5 * torch.randn(10, 4000, dtype=torch.bfloat16, device="cuda")
+        y, z = (poisoned(10, width, dtype=torch.bfloat16, device="cuda") for width in (2000, 1000))
+        run(x, y, z)
+        for given, result in ((x, y), (y, z)):
+            gate, up = given.double().chunk(2, 1)
+            gate, up = (gate.clamp(max=7), up.clamp(-7, 7)) if clamp else (gate, up)
+            torch.testing.assert_close(result.double(), gate * gate.sigmoid() * up, rtol=2**-8 + 1e-5, atol=1e-20)
+
+
+@pytest.mark.gpu
+def test_a_block_has_three_dimensions():
+    template = """extern "C" __global__ void f(int* y) {
+      y[(threadIdx.z * 3 + threadIdx.y) * 5 + threadIdx.x] = 100 * blockDim.z + 10 * blockDim.y + blockDim.x; }"""
+    y = torch.zeros(30, dtype=torch.int32, device="cuda")
+    nk.CustomKernel("f", template, {"y": nk.TensorArg(torch.int32, writes=True)}, threads=(5, 3, 2))(y, grid=1)
+    assert y.tolist() == [235] * 30

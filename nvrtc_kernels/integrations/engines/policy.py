@@ -4,6 +4,7 @@ import torch
 
 from ...checkpoints.algorithms import Algorithm
 from ...jit.driver import current_target
+from ...jit.settings import forced_arch
 from ...warmup.engine_rule import Situation
 from .engine import Engine
 from .switches import fp8_activations, weight_only
@@ -13,8 +14,11 @@ MIN_CAPABILITY = 75
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def capability() -> int:
-    """0 without a GPU."""
-    return current_target().capability if torch.cuda.is_available() else 0
+    """0 without a GPU. The engine uses a new GPU's tensor cores, even where our kernels are Ampere's."""
+    if not torch.cuda.is_available():
+        return 0
+    major, minor = torch.cuda.get_device_capability()
+    return current_target().capability if forced_arch() else 10 * major + minor
 
 
 def situation(engine: Engine) -> Situation:

@@ -101,7 +101,7 @@ class Call:
         variant, self.kernel, self.combine = _load(problem, tiling, self.device)
         section_keys = self._size_grid(problem, variant, inputs, sizes, max(1, target.sms - options.sm_margin))
         self.settings = _settings(inputs, options, sizes, out, self.out_shape, section_keys)
-        self.maps = [_map_shape(cache, variant.tma_keys) for cache in inputs[1:3]] if variant.tma_keys else []
+        self.maps = [(span_bytes(kv), *_map_shape(kv, variant.tma_keys)) for kv in inputs[1:3] if variant.tma_keys]
 
     def _size_grid(self, problem: AttentionProblem, variant: Variant, inputs: Inputs, sizes: Sizes, sms: int) -> int:
         """Sets the grid and its scratch memory. Returns the keys in a section of heads."""

@@ -27,8 +27,9 @@ _kernels: dict[str, "CustomKernel"] = {}
 class CustomKernel:
     """`template` is CUDA source in the library's Jinja syntax that defines `extern "C" __global__ void name(...)`.
 
-    `args` gives that function's parameters in order: a TensorArg, "int32", "int64" or "float32" for each.
-    `params` are compiled in, and `options` are NVRTC's. Nothing is compiled before the first call or a prewarm.
+    `args` gives that function's parameters in order: a TensorArg, "int32", "int64", "float32" or "bool" for each.
+    `params` are compiled in, and `options` are NVRTC's. With `pdl`, the kernel may start before the one before it
+    ends, and must wait for that itself. Nothing is compiled before the first call or a prewarm.
     """
 
     def __init__(
@@ -38,10 +39,11 @@ class CustomKernel:
         args: Mapping[str, TensorArg | str],
         *,
         params: Mapping[str, Any] | None = None,
-        threads: int = 256,
+        threads: int | Sequence[int] = 256,
         shared_bytes: int = 0,
         options: Sequence[str] = (),
         include_folders: Sequence[str | os.PathLike[str]] = (),
+        pdl: bool = False,
     ) -> None:
         for arg, kind in args.items():
             if not (isinstance(kind.dtype, torch.dtype) if isinstance(kind, TensorArg) else kind in SCALARS):
@@ -59,7 +61,7 @@ class CustomKernel:
             raise TypeError(f"include_folders must be a list of paths, not {include_folders!r}")
         folders = [str(user_path(os.fspath(folder), "include_folders").absolute()) for folder in include_folders]
         self._problem = CustomProblem(
-            name, template, dict(params or {}), codes, threads, shared_bytes, options, folders
+            name, template, dict(params or {}), codes, threads, shared_bytes, options, folders, pdl
         )
         self._loaded: dict[int, Kernel] = {}
         self._key = hashlib.sha256(repr((self._problem, self._args)).encode()).hexdigest()
@@ -73,13 +75,14 @@ class CustomKernel:
             self._launch(values, sizes)
         else:
             reads, writes, integers, floats = ([values[arg] for arg in group] for group in self._groups())
+            integers = [int(value) if isinstance(value, bool) else value for value in integers]
             torch.ops.nvrtc_kernels.custom(self._key, [x.detach() for x in reads], writes, integers, floats, sizes)
 
     def _groups(self) -> tuple[list[str], ...]:
         return (
             [arg for arg, kind in self._tensors.items() if not kind.writes],
             [arg for arg, kind in self._tensors.items() if kind.writes],
-            [arg for arg, kind in self._args.items() if kind in ("int32", "int64")],
+            [arg for arg, kind in self._args.items() if kind in ("int32", "int64", "bool")],
             [arg for arg, kind in self._args.items() if kind == "float32"],
         )
 
@@ -138,6 +141,10 @@ def _argument(name: str, kind: TensorArg | str, value: Any, device: torch.device
         if value.data_ptr() % kind.align:
             raise ValueError(f"{name} must be aligned to {kind.align} bytes")
         return int(value.data_ptr())
+    if kind == "bool":
+        if not isinstance(value, int) or value not in (0, 1):  # a compiled graph passes it as an integer
+            raise TypeError(f"{name} must be a bool, not {value!r}")
+        return value
     if not isinstance(value, int | float) or (isinstance(value, float) and kind != "float32"):
         raise TypeError(f"{name} must be a number of type {kind}, not {type(value).__name__}")
     if kind != "float32" and not -_INTEGER_LIMITS[kind] <= value < _INTEGER_LIMITS[kind]:

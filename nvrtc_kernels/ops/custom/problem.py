@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import UnsupportedError
+from ...jit.compiler import WITH_PDL
 from ...jit.program import Program
 from ...jit.target import Target
 
 MAX_TEMPLATE_CHARACTERS = 2**20
-POINTER, SCALARS = "P", {"int32": "i", "int64": "q", "float32": "f"}
+POINTER, SCALARS = "P", {"int32": "i", "int64": "q", "float32": "f", "bool": "?"}
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
 _WORDS = re.compile(r"[A-Za-z_][\w ]{0,63}", re.ASCII)
 # A spec can carry options, so none may name a file, hold code or change the target.
@@ -52,10 +53,19 @@ class CustomProblem:
     template: str
     params: Mapping[str, Any]
     arguments: Sequence[str]  # one struct code per kernel parameter
-    threads: int
+    threads: int | Sequence[int]
     shared_bytes: int
     options: Sequence[str] = ()
     include_folders: Sequence[str] = ()
+    pdl: bool = False
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        sizes = self.threads if isinstance(self.threads, list | tuple) else [self.threads]
+        if not 1 <= len(sizes) <= 3 or not all(type(size) is int and size > 0 for size in sizes):
+            raise ValueError(f"threads must be one to three positive integers, not {self.threads!r}")
+        x, y, z = (*sizes, 1, 1)[:3]
+        return x, y, z
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _IDENTIFIER.fullmatch(self.name):
@@ -72,12 +82,12 @@ class CustomProblem:
             _check_value(name, value)
         if not all(code in (POINTER, *SCALARS.values()) for code in self.arguments):
             raise ValueError(f"unknown kinds of argument in {self.arguments!r}")
-        for name, value, low, high in (
-            ("threads", self.threads, 1, 1024),
-            ("shared_bytes", self.shared_bytes, 0, 2**20),
-        ):
-            if type(value) is not int or not low <= value <= high:
-                raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
+        if math.prod(self.block) > 1024 or self.block[2] > 64:
+            raise ValueError(f"threads may be 1024 in all, and 64 in the third dimension, not {self.threads!r}")
+        if type(self.shared_bytes) is not int or not 0 <= self.shared_bytes <= 2**20:
+            raise ValueError(f"shared_bytes must be an integer from 0 to {2**20}, not {self.shared_bytes!r}")
+        if not isinstance(self.pdl, bool):
+            raise TypeError(f"pdl must be true or false, not {self.pdl!r}")
         for name, texts in (("options", self.options), ("include_folders", self.include_folders)):
             if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
                 raise TypeError(f"{name} must be a list of strings, not {str(texts)[:80]!r}")
@@ -115,6 +125,7 @@ def programs(problem: CustomProblem, target: Target) -> list[Program]:
         name: list(value) if isinstance(value, tuple) else value for name, value in sorted(dict(problem.params).items())
     }
     label = "-".join(re.sub(r"\W", "_", f"{name}{value}") for name, value in params.items())[:100] or "any"
+    pdl = problem.pdl and target.capability >= 90
     return [
         Program(
             problem.name,
@@ -123,10 +134,12 @@ def programs(problem: CustomProblem, target: Target) -> list[Program]:
             params,
             target,
             tuple(problem.arguments),
-            problem.threads,
+            math.prod(problem.block),
             problem.shared_bytes,
+            pdl,
             inline=True,
-            options=tuple(problem.options),
+            block=problem.block,
+            options=(*problem.options, *[WITH_PDL] * pdl),
             include_folders=tuple(problem.include_folders),
         )
     ]
