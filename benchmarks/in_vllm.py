@@ -24,7 +24,8 @@ from random_checkpoint import MODELS, write_checkpoint
 import nvrtc_kernels as nk
 
 PARTS = {"off": "", "on": "linear,moe,attention"}
-CONTEXT, PROMPT, STEPS, BATCHES, TURNS = 1024, 2048, 64, (1, 16, 64), 3
+CONTEXT, PROMPT, STEPS, BATCHES = 1024, 2048, 64, (1, 16, 64)
+TURNS = {"prefill": 15, "decode": 3}  # a prefill also waits for the host, whose speed drifts
 OPTIONS: dict[str, Any] = {"skip_tokenizer_init": True, "enable_prefix_caching": False, "gpu_memory_utilization": 0.02}
 OPTIONS |= {"max_model_len": 4096, "max_num_seqs": max(BATCHES), "max_num_batched_tokens": 8192}
 OPTIONS["compilation_config"] = {"cudagraph_capture_sizes": list(BATCHES)}  # no other graph would be timed
@@ -46,13 +47,13 @@ class Engine:
         (found,) = self.llm.generate([prompt(300, 0)], sampling, use_tqdm=False)
         return [next(iter(step.values())).logprob for step in found.prompt_logprobs[1:]]
 
-    def first_token(self) -> float:
+    def prefill(self) -> dict[str, float]:
         def seconds(seed: int) -> float:
             request, start = prompt(PROMPT, seed), time.perf_counter()
             self.llm.generate([request], self.greedy(max_tokens=1), use_tqdm=False)
             return time.perf_counter() - start
 
-        return statistics.median([seconds(seed) for seed in range(16)][1:])
+        return {"first token": statistics.median([seconds(seed) for seed in range(6)][1:])}
 
     def step(self, batch: int) -> float:
         """The mean time of a step, once every request decodes. Their lengths are uneven."""
@@ -65,8 +66,8 @@ class Engine:
                 stamps.append(time.perf_counter())
         return (stamps[4 + STEPS] - stamps[4]) / STEPS
 
-    def turn(self) -> dict[str, float]:
-        return {"first token": self.first_token()} | {f"batch {batch}": self.step(batch) for batch in BATCHES}
+    def decode(self) -> dict[str, float]:
+        return {f"batch {batch}": self.step(batch) for batch in BATCHES}
 
 
 def prompt(length: int, seed: int) -> dict[str, list[int]]:
@@ -89,12 +90,12 @@ def serve(name: str, folder: Path, parts: str, pipe: Connection) -> None:
 
 
 def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> dict[str, Any]:
-    turns: dict[str, list[dict[str, float]]] = {side: [] for side in pipes}
-    for _ in range(TURNS):
-        for side, pipe in pipes.items():
-            pipe.send("turn")
-            turns[side].append(pipe.recv())
-    ms = {side: {key: [1e3 * each[key] for each in own] for key in own[0]} for side, own in turns.items()}
+    ms: dict[str, dict[str, list[float]]] = {side: {} for side in pipes}
+    for method, turns in TURNS.items():
+        for side, pipe in [*pipes.items()] * turns:
+            pipe.send(method)
+            for key, seconds in pipe.recv().items():
+                ms[side].setdefault(key, []).append(1e3 * seconds)
     return {"ms": ms, "correlation": statistics.correlation(*logprobs.values())}
 
 

@@ -1,34 +1,42 @@
-"""How close `tune` comes to an exhaustive search, on random linear layers. It has never run on a GPU.
+"""How close `tune` comes to an exhaustive search, on random linear layers.
 
-    python benchmarks/tuning_quality.py --layers 20
-    NVRTC_KERNELS_ARCH=sm_75 python benchmarks/tuning_quality.py --layers 20
-
-The search runs twice: as it is, and with every estimate of the rule scrambled. The last timings are taken in turns.
+Each layer has the three bands of small calls, and a random wider one. The search runs twice: as it is, and with every
+estimate of the rule scrambled. The last timings are taken in turns.
 """
 
 import argparse
+import fcntl
+import json
 import math
+import multiprocessing
+import os
 import random
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
+from typing import IO, Any
 from unittest.mock import patch
 
 from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.linear import plan, rule
-from nvrtc_kernels.ops.linear.space import LinearSpace, band_of
+from nvrtc_kernels.ops.linear.space import ROWS, LinearSpace, band_of
 from nvrtc_kernels.ops.linear.tilings import Skinny, Tiled
 from nvrtc_kernels.ops.linear.wgmma import Wgmma
 from nvrtc_kernels.tools.tuning.bands import Band, Contender, bands_of
 from nvrtc_kernels.tools.tuning.meter import Budget, WorkerMeter
 from nvrtc_kernels.tools.tuning.run import started_worker, this_gpu
 from nvrtc_kernels.tools.tuning.search import search
+from nvrtc_kernels.tools.tuning.worker import Worker
 
 FORMATS = ("nvfp4", "int4_g128", "fp8", "fp8_block", "mxfp4")
 COLUMNS = ("rule", "tuned", "scrambled")
+ARCHS = ("sm_90a", "sm_75", "sm_80", "sm_86")
+WIDE_ROWS = [rows for rows in ROWS if 32 < rows <= 2048]
+Ratios = list[float]
 
 
 @contextmanager
@@ -69,7 +77,7 @@ def exhaustive(bands: list[Band], meter: WorkerMeter) -> list[Contender]:
     return [fastest(band, best)[1] for band in bands]
 
 
-def compare(space: LinearSpace, rows: list[int], seed: int, meter: WorkerMeter) -> Iterator[list[float]]:
+def compare(space: LinearSpace, rows: list[int], seed: int, meter: WorkerMeter) -> Iterator[Ratios]:
     """For each band: each column's time over the exhaustive search's, then the tuned time over the rule's at worst."""
     names = {*space.bands_of_one_split(), *(band_of(space.problem, count) for count in rows)}
 
@@ -87,27 +95,57 @@ def compare(space: LinearSpace, rows: list[int], seed: int, meter: WorkerMeter) 
         yield [*(mean / best for mean in means), worst]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layers", type=int, default=20)
-    parser.add_argument("--rows", type=int, nargs="*", default=[64, 1024], help="Bands beside the small calls'.")
-    options, target, ratios = parser.parse_args(), this_gpu(), []
+class TakingTurns:
+    """A worker that shares the GPU. While one of them times, the others compile."""
 
-    def report(label: str, found: list[list[float]]) -> None:
-        *columns, worst = zip(*found, strict=True)
-        means = (f"{name} {geometric_mean(column):.3f}" for name, column in zip(COLUMNS, columns, strict=True))
-        print(f"{label:32}", *means, f"tuned over rule at worst {max(worst):.3f}", sep="  ", flush=True)
+    def __init__(self, worker: Worker, lock: IO[str]) -> None:
+        self.worker, self.lock = worker, lock
 
-    with started_worker() as worker, tempfile.TemporaryDirectory() as folder:
-        for seed in range(options.layers):
+    def call(self, seconds: float, method: str, *arguments: object) -> Any:
+        if method != "build":
+            fcntl.flock(self.lock, fcntl.LOCK_EX)
+        try:
+            return self.worker.call(seconds, method, *arguments)
+        finally:
+            fcntl.flock(self.lock, fcntl.LOCK_UN)
+
+
+def measure_layers(arch: str, seeds: range, folder: str) -> list[Ratios]:
+    os.environ["NVRTC_KERNELS_ARCH"] = arch
+    target, ratios = this_gpu(), []
+    with started_worker() as worker, Path(folder, "gpu").open("w") as lock:
+        for seed in seeds:
             draw, dtype = random.Random(seed), "bf16" if target.has.bf16 else "fp16"
             shape = 128 * draw.randint(8, 200), 128 * draw.randint(8, 128)
             space = LinearSpace(LinearProblem(*shape, FORMATS[seed % len(FORMATS)], dtype), target)
-            meter = WorkerMeter(worker, Budget(math.inf), Path(folder, str(seed)))
-            report(space.problem.label, found := list(compare(space, options.rows, seed, meter)))
+            shared: Any = TakingTurns(worker, lock)
+            meter = WorkerMeter(shared, Budget(math.inf), Path(folder, f"{arch}-{seed}"))
+            rows = draw.choice(WIDE_ROWS)
+            found = list(compare(space, [rows], seed, meter))
+            line = {"arch": target.arch, "layer": space.problem.label, "rows": rows, "dropped": meter.dropped}
+            print(json.dumps(line | {"ratios": found}), file=sys.stderr, flush=True)
             ratios += found
-    report("all", ratios)
+    return ratios
+
+
+def summary(ratios: list[Ratios]) -> dict[str, float]:
+    *columns, worst = zip(*ratios, strict=True)
+    means = {name: geometric_mean(column) for name, column in zip(COLUMNS, columns, strict=True)}
+    return means | {"best gain": max(rule / tuned for rule, tuned, *_ in ratios), "worst loss": max(worst)}
+
+
+def measure(layers: int = 20, archs: Sequence[str] = ARCHS, jobs: int = 4) -> dict[str, dict[str, float]]:
+    """By architecture. Each layer's own ratios go to stderr."""
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(jobs, spawn) as pool:
+        shares = [range(first, layers, jobs) for first in range(min(jobs, layers))]
+        runs = {arch: [pool.submit(measure_layers, arch, seeds, folder) for seeds in shares] for arch in archs}
+        return {arch: summary([each for run in own for each in run.result()]) for arch, own in runs.items()}
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--layers", type=int, default=20)
+    parser.add_argument("--archs", nargs="+", default=ARCHS, help="This GPU's own, or older ones to run as PTX.")
+    parser.add_argument("--jobs", type=int, default=4, help="Layers that are searched at once.")
+    print(json.dumps(measure(**vars(parser.parse_args()))))

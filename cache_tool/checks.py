@@ -85,7 +85,8 @@ def _print_trials(trials: list[Trial]) -> None:
     typer.echo("\nPlease send this report to the project's issue tracker, whatever its result.")
     typer.echo(", ".join(f"{name} {version}" for name, version in validation.versions().items()))
     for trial in trials:
-        verdict = f"{trial.fault}\nIts calls keep the portable path." if trial.fault else "passed, and is now on."
+        why_off = trial.fault or (trial.slower and f"passed, but {trial.slower}.")
+        verdict = f"{why_off}\nIts calls keep the portable path." if why_off else "passed, and is now on."
         typer.echo(f"\n{trial.op} on {trial.gpu} ({trial.arch}, {trial.sms} SMs) {verdict}")
         rows = [
             (

@@ -180,7 +180,7 @@ def title(op: str, problem: Any, gpu: str) -> str:
 def record(path: Path, plans: bool, ops: list[str]) -> None:
     found: dict[str, dict[str, Any]] = {"plans": {}, "cubins": {}}
     for op, problem, gpu in dict.fromkeys(preset_requests() if plans else ()):
-        programs = OPS[op].programs(problem, gpu_target(gpu))
+        programs = OPS[op].all_programs(problem, gpu_target(gpu))
         found["plans"][title(op, problem, gpu)] = [
             *map(settings_of, programs),
             *launches_of(op, problem, gpu_target(gpu)),
@@ -189,7 +189,7 @@ def record(path: Path, plans: bool, ops: list[str]) -> None:
         f"{program.name} #{index} of {title(op, problem, gpu)}": Slot(program)
         for op, problem, gpu in compiled_requests()
         if op in ops
-        for index, program in enumerate(OPS[op].programs(problem, gpu_target(gpu)))
+        for index, program in enumerate(OPS[op].all_programs(problem, gpu_target(gpu)))
     }
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         hashes = pool.map(lambda slot: code_digest(slot.obtain()[0].image), slots.values())

@@ -16,6 +16,7 @@ from . import headers
 from .program import Program
 from .sandbox import literal, render_text
 from .structs import Struct
+from .target import TmaTarget
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the templates inside the package; a checkout, beside it.
@@ -61,6 +62,7 @@ def _library_names(program: Program) -> dict[str, object]:
     return {
         "has": program.target.has,
         "pdl": program.pdl,
+        **({"bounded_waits": True} if isinstance(program.target, TmaTarget) else {}),
         "threads": program.threads,
         "shared_bytes": program.shared_bytes,
         "structs": {each.name: each.declaration for each in structs},

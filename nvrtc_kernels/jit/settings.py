@@ -8,7 +8,7 @@ import platformdirs
 from ..variables import choices, flag
 from .files import user_path
 
-GATED = ("mm_fp4", "attention", "fp8")  # the kernels that never ran on their hardware
+GATED = ("mm_fp4", "attention", "fp8", "tma")  # the kernels that never ran on their hardware
 _HOMELESS = Path(os.devnull, "no-home-folder")
 
 

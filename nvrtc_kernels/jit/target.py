@@ -48,7 +48,7 @@ GPUS = {
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What a plan may use. Blackwell has TMA, clusters and PDL too, but only its gated kernels use any of them."""
+    """What a plan may use."""
 
     bf16: bool
     cp_async: bool
@@ -60,9 +60,10 @@ class Capabilities:
 
 
 @cache
-def _capabilities(arch: str) -> Capabilities:
+def _capabilities(arch: str, tma: bool = False) -> Capabilities:
     number, hopper = int(arch[3:].rstrip("a")), arch == "sm_90a"
-    return Capabilities(number >= 80, number >= 80, number >= 89, hopper, hopper, hopper, hopper)
+    tma |= hopper
+    return Capabilities(number >= 80, number >= 80, number >= 89, tma, tma, tma, hopper)
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,14 @@ class Target:
         return _capabilities(self.arch)
 
     @property
+    def plain(self) -> "Target":
+        """As specs and tables name it, whatever its gates say."""
+        return Target(self.arch, self.sms, self.shared_bytes, self.ptx)
+
+    @property
     def name(self) -> str:
         """The known GPUs that it stands for, such as h100/h200/h800, or else its architecture and SMs."""
-        return "/".join(name for name in GPUS if gpu_target(name) == self) or f"{self.arch} ({self.sms} SMs)"
+        return "/".join(name for name in GPUS if gpu_target(name) == self.plain) or f"{self.arch} ({self.sms} SMs)"
 
     @property
     def compile_arch(self) -> str:
@@ -107,6 +113,18 @@ class Target:
         if self.arch in ("sm_75", "sm_80", "sm_86", "sm_89"):
             return "never ran on this architecture; ran as PTX on Hopper"
         return "never ran on this architecture; only compiled"
+
+
+class TmaTarget(Target):
+    """A Blackwell GPU whose plans use its TMA, clusters and PDL, as Hopper's do. Those of a plain target use none."""
+
+    @property
+    def has(self) -> Capabilities:
+        return _capabilities(self.arch, tma=True)
+
+    @property
+    def tested(self) -> str:
+        return "never ran on this architecture; ran on Hopper with this GPU's limits"
 
 
 def arch_name(capability: int) -> str:

@@ -144,7 +144,7 @@ def look_up(spaces: Sequence[Space[Any, Choice]], table: Table) -> Tuned[Choice]
 
 def in_use(kind: type[Space[Problem, Choice]], problem: Problem, target: Target, gpu: int | str) -> Tuned[Choice]:
     """What this process follows: on a device, or on a GPU that is named."""
-    table = tables.in_use(gpu, target)
+    table = tables.in_use(gpu, target.plain)
     return _announced(tuple(kind.of(problem, target)), table) if table else Tuned()
 
 

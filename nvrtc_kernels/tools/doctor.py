@@ -13,7 +13,6 @@ from ..jit import compiler, driver, settings, tables, upkeep
 from ..jit.table import Table
 from ..jit.target import SHARED_BYTES, Target, parse_arch
 from ..ops.registry import OPS
-from ..ops.tuning import look_up
 from .validation.run import gated
 
 _LOW_DISK_BYTES = 100 << 20
@@ -100,7 +99,8 @@ def _gates(device: int) -> Iterator[Finding]:
         if gate.has_passed(device):
             yield Finding("gpu", "ok", f"{subject} passed its validation")
         else:
-            detail = f"{subject} has not passed a validation, and is off unless NVRTC_KERNELS_UNVALIDATED names it"
+            detail = f"{subject} has not passed a validation, or was slower in it"
+            detail += ", and is off unless NVRTC_KERNELS_UNVALIDATED names it"
             yield Finding("gpu", "warning", detail, fix)
 
 
@@ -146,7 +146,7 @@ def _table(table: Table) -> Finding:
     for layer in table.layers:
         with contextlib.suppress(KeyError, TypeError, ValueError, KernelError):
             op = OPS[layer.op]
-            held = look_up(op.spaces(op.problem(**layer.problem), table.target), table).table
+            held = op.look_up(op.problem(**layer.problem), table).table
             sound += bool(held and layer in held.layers)
     detail = f"{table.name} has {len(table.layers)} layers for {table.gpu}"
     if stale := len(table.layers) - sound:

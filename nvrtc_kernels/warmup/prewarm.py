@@ -136,7 +136,7 @@ class Job:
     def _add(self, request: Request) -> None:
         if (key := request.to_json()) not in self._programs:
             # The rule's kernels are built beside the tuned ones, so that a server can do without the table.
-            programs = OPS[request.op].programs(request.problem, request.target)
+            programs = OPS[request.op].all_programs(request.problem, request.target)
             self._programs[key] = request, programs + self._tunings.programs(request)
 
     def _note(self, note: str) -> None:

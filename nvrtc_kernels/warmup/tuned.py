@@ -8,7 +8,6 @@ from ..jit.program import Program
 from ..jit.request import Request
 from ..jit.table import Table
 from ..ops.registry import OPS
-from ..ops.tuning import look_up
 
 
 class Tunings:
@@ -22,10 +21,10 @@ class Tunings:
 
     def programs(self, request: Request) -> list[Program]:
         """Those of every model of GPU with this target, since prewarm cannot tell which one will serve."""
-        spaces, found = OPS[request.op].spaces(request.problem, request.target), []
+        found = []
         for table in (*self._cached, *self._given, request.table):
             if table and table.target == request.target:
-                tuned = look_up(spaces, table)
+                tuned = OPS[request.op].look_up(request.problem, table)
                 found += tuned.programs
                 self._faults += tuned.faults
                 if tuned.table:

@@ -1,9 +1,7 @@
 """The tune verb, with real worker processes. Without a GPU, their card is simulated."""
 
 import json
-import re
 import runpy
-import sys
 from collections import Counter
 
 import pytest
@@ -157,17 +155,19 @@ def test_bad_usage_is_refused_before_any_timing(words, cause, timed):
     assert cause in command(*TUNE, *words.split(), status=2) and not timed()
 
 
-def test_the_benchmark_of_tunings_quality_compares_with_the_fastest_candidates(timed, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["tuning_quality.py", "--layers", "2"])
-    runpy.run_path(str(ROOT / "benchmarks" / "tuning_quality.py"), run_name="__main__")
-    rule, tuned, scrambled, worst = map(float, re.findall(r"\d\.\d{3}", capsys.readouterr().out.splitlines()[-1]))
-    assert 1 <= tuned < rule and 1 <= scrambled < rule and worst <= 1
+def test_the_benchmark_of_tunings_quality_compares_with_the_fastest_candidates(timed, monkeypatch, tmp_path):
+    monkeypatch.setenv("NVRTC_KERNELS_ARCH", "")
+    script = runpy.run_path(str(ROOT / "benchmarks" / "tuning_quality.py"))
+    found = script["summary"](script["measure_layers"]("sm_80", range(2), tmp_path))
+    assert 1 <= found["tuned"] < found["rule"] and 1 <= found["scrambled"] < found["rule"] and found["worst loss"] <= 1
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_every_op_is_tuned_and_no_candidate_fails(dtype):
-    model = GOLDEN / "tiny_qwen3_moe_mixed"
-    report = command("tune", "--model", model, "--dtype", dtype_name(dtype), "--page-size", "16", "--json")
+@pytest.mark.parametrize("op", ["linear", "moe", "attention"])
+def test_on_a_gpu_every_op_is_tuned_and_no_candidate_fails(op, dtype):
+    model = "--model", GOLDEN / "tiny_qwen3_moe_mixed", "--page-size", "16", "--kv-dtype", "fp8"
+    layers = ("--shape", "200x672") if op == "linear" else model
+    report = command("tune", *layers, "--ops", op, "--dtype", dtype_name(dtype), "--json")
     for layer in report["layers"]:
         assert (layer["state"], layer["dropped"]) == ("tuned", {}), json.dumps(layer["dropped"], indent=1)
         assert layer["timings"] and all(each["tuned_us"] <= 1.01 * each["rule_us"] for each in layer["timings"])

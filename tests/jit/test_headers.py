@@ -61,7 +61,7 @@ def test_the_order_of_folders_and_the_options_are_in_the_key(empty_cache, tmp_pa
 
 
 def test_nvidia_s_headers_count_by_their_contents_and_not_their_place(tmp_path, monkeypatch):
-    line, (_, runtime, _) = "#include <cuda_bf16.h>", headers._installed()
+    line, (_, runtime, *_) = "#include <cuda_bf16.h>", headers._installed()
     (tmp_path / "moved").mkdir()
     for name in ("cuda_bf16.h", "cuda_bf16.hpp"):
         shutil.copy(f"{runtime}/{name}", tmp_path / "moved")

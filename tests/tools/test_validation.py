@@ -1,6 +1,7 @@
 """A kernel that never ran on its hardware stays off until the user opts in, or `doctor --validate` has passed it."""
 
 import json
+import math
 import shutil
 import sys
 import warnings
@@ -81,6 +82,22 @@ def test_any_other_end_withdraws_a_pass(lines, then, symptom, b200, monkeypatch)
     child_that(monkeypatch, *lines, then=then)
     report = command("doctor", "--validate", "--time-limit", 2 if "sleep" in then else 60, status=1)
     assert symptom in report and "keep the portable path" in report and not GATE.is_open(0)
+
+
+@pytest.mark.parametrize(
+    ("timings", "complaint"),
+    [
+        ([("wide", 10, 40), ("skinny", 11, 10), ("skinny", 8, 10)], ""),
+        ([("wide", 10, 40), ("skinny", 15, 10), ("skinny", 9.6, 10)], "passed, but skinny takes 1.20 times as long"),
+    ],
+)
+def test_a_kernel_that_is_right_but_slower_stays_off(timings, complaint, b200, monkeypatch):
+    GATE.record(0, True)
+    results = (json.dumps(asdict(Result("a case", "", 0, 1, *times, kernel))) for kernel, *times in timings)
+    child_that(monkeypatch, *results, DONE)
+    report = command("doctor", "--validate")
+    assert complaint in report and ("keep the portable path" in report) == bool(complaint)
+    assert [each.is_open(0) for each in run.gated(0)] == [not complaint] * 3
 
 
 def test_a_pass_holds_only_for_its_gpu_and_its_kernel(b200, monkeypatch):
@@ -188,6 +205,7 @@ LOST_COMMIT = {"tcgen05_commit(&cta.handovers[q_tile].values_done);": ""}
 def test_the_whole_command_on_hopper(edits, seconds, symptom, kernel, monkeypatch):
     monkeypatch.setattr(run, "CHILD", (sys.executable, "-m", "tests.support.validating", json.dumps(edits)))
     monkeypatch.setattr(run, "GATES", (GATE,))
+    monkeypatch.setattr(run, "_NOISE", math.inf)  # stand-ins are slow
     forget_kernels()
     try:
         with blackwell_gpu("sm_100a", 132, unvalidated=False), warnings.catch_warnings(record=True):
@@ -201,8 +219,11 @@ def test_the_whole_command_on_hopper(edits, seconds, symptom, kernel, monkeypatc
 @pytest.mark.gpu
 def test_the_sm120_kernels_pass_on_hopper(monkeypatch):
     monkeypatch.setattr(run, "CHILD", (sys.executable, "-m", "tests.support.validating", "{}"))
+    monkeypatch.setattr(run, "_NOISE", math.inf)
     with blackwell_gpu("sm_120a", 132, unvalidated=False):
         trials = command("doctor", "--validate", "--json")["trials"]
-        assert [trial["op"] for trial in trials] == ["mm_fp4", "fp8"] and all(each.is_open(0) for each in run.gated(0))
+        assert [trial["op"] for trial in trials] == ["mm_fp4", "fp8", "tma"]
+        assert all(each.is_open(0) for each in run.gated(0))
+        assert {result["kernel"] for result in trials[0]["results"]} == {"mm_fp4_native", "mm_fp4_tiled"}
         timed = [result for result in trials[1]["results"] if result["native_us"]]
         assert timed and all(result["error"] > 0.01 for result in timed)  # so the activations were FP8

@@ -1,9 +1,11 @@
 """The engine rule, for this process's GPU and switches."""
 
+from functools import cache
+
 import torch
 
 from ...checkpoints.algorithms import Algorithm
-from ...jit.driver import current_target
+from ...jit.driver import device_target
 from ...jit.settings import forced_arch
 from ...warmup.engine_rule import Situation
 from .engine import Engine
@@ -15,10 +17,13 @@ MIN_CAPABILITY = 75
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def capability() -> int:
     """0 without a GPU. The engine uses a new GPU's tensor cores, even where our kernels are Ampere's."""
-    if not torch.cuda.is_available():
-        return 0
-    major, minor = torch.cuda.get_device_capability()
-    return current_target().capability if forced_arch() else 10 * major + minor
+    return _capability(torch.cuda.current_device(), forced_arch()) if torch.cuda.is_available() else 0
+
+
+@cache  # every call of attention asks
+def _capability(device: int, forced: str | None) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return device_target(device).capability if forced else 10 * major + minor
 
 
 def situation(engine: Engine) -> Situation:

@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ...jit import driver
 from ...jit.launch import Kernel
 from ...jit.program import Program
 from ...jit.request import Request
 from ...jit.target import Target
 from ..tuning import Space, Tuned, in_use
+from .tma import serving_target
 
 Problem = TypeVar("Problem")
 Launch = TypeVar("Launch")
@@ -24,16 +24,17 @@ class GemmRunner(Generic[Problem, Launch]):
     op: ClassVar[str]  # its name in specs
     space: ClassVar[type[Space[Any, Any]] | None] = None  # if it can be tuned
 
-    def __init__(self, problem: Problem, device: int) -> None:
+    def __init__(self, problem: Problem, device: int, target: Target | None = None) -> None:
+        """`target` overrules the TMA gate."""
         self.problem, self.device = problem, device
-        self.target = driver.device_target(device)
+        self.target = target or serving_target(device)
         self.tuned = in_use(self.space, problem, self.target, device) if self.space else Tuned()
         self._kernels: dict[Hashable, Kernel] = {}
         self._by_size: dict[Any, Launch] = {}
 
     def _load(self, key: Hashable, program: Callable[[Problem, Target], Program]) -> Kernel:
         if key not in self._kernels:
-            request = Request(self.op, self.problem, self.target, self.tuned.excerpt)
+            request = Request(self.op, self.problem, self.target.plain, self.tuned.excerpt)
             self._kernels[key] = Kernel(program(self.problem, self.target), self.device, request)
         return self._kernels[key]
 

@@ -6,7 +6,7 @@ from ...jit.target import Target
 from ...quant.formats import dtype_name
 from ...quant.inputs import NVFP4_INPUTS, choose_inputs
 from ..explanation import Explanation, explained_gpu
-from ..gemm import fp8
+from ..gemm import fp8, tma
 from ..gemm.plan import bucket_of
 from ..gemm.problem import LinearProblem
 from ..mm_fp4 import plan as fp4_plan
@@ -37,6 +37,7 @@ def explain_linear(
         problem = LinearProblem(n, k, format, dtype_name(dtype), batch_invariant, input_format)
         if choose_inputs(problem.spec, input_format, input_scale) == NVFP4_INPUTS:
             return _explain_w4a4(problem, target, rows, fp4_plan.GATE.is_open_for(gpu))
+        target = tma.planned_target(target, lambda: tma.GATE.is_open_for(gpu))
         if not (fp8.wants_fp8(problem, rows) and fp8.has_fp8(target, fp8.GATE.is_open_for(gpu))):
             problem = problem.plain
         tiling = choose_tiling(problem, target, bucket_of(rows))

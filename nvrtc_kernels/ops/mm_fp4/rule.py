@@ -9,7 +9,7 @@ from ...jit.target import Target
 from ..gemm.tiling import cheapest, cluster_sizes
 from ..hardware import ctas_on_busiest_sm
 from .problem import MmFp4Problem
-from .tilings import Fp4Tiling, Skinny, Wgmma
+from .tilings import Fp4Tiling, Skinny, Tiled, Wgmma
 
 TOKENS = (8, 16, 32)
 _PREFILL_ROWS = 4096
@@ -36,6 +36,8 @@ def wide_kernels(problem: MmFp4Problem, target: Target, native: bool) -> tuple[F
     """For so many rows that there is no need to split K beyond one warpgroup."""
     if target.has.wgmma:
         return Wgmma(64), Wgmma(128)
+    if native:
+        return (Tiled(),)
     return (cheapest(candidates(problem, target, native, _PREFILL_ROWS, 1, 1), problem, target, _PREFILL_ROWS),)
 
 

@@ -9,11 +9,13 @@ from ...jit import driver
 from ...jit.launch import Kernel
 from ...jit.request import Request
 from ...jit.streams import current_stream
+from ...jit.target import Target
 from ...jit.tensor_map import matrix_map
 from ...quant.formats import ATOM_ROWS, MAX_DIM, ceil_div, padded_row_bytes, swizzled_shape
 from ...quant.packed import DTYPE_NAMES, TORCH_DTYPES
 from ..arguments import row_stride_of, span_bytes
 from ..gemm.runner import GemmRunner, bias_addresses
+from ..gemm.tma import serving_target
 from .plan import GATE, all_tilings, choose_tiling
 from .problem import MmFp4Problem, QuantizeProblem
 from .programs import ELEMENTWISE_THREADS, quantize_program, widen_program
@@ -28,7 +30,7 @@ class Runner(GemmRunner[MmFp4Problem, _Launch]):
     op = "mm_fp4"
 
     def __init__(self, problem: MmFp4Problem, device: int, native: bool | None = None) -> None:
-        super().__init__(problem, device)
+        super().__init__(problem, device, driver.device_target(device))
         self.native = GATE.admits(device) if native is None else native
         self._dtype, self._row_bytes = TORCH_DTYPES[problem.dtype], padded_row_bytes(problem.k)
 
@@ -112,15 +114,15 @@ class Runner(GemmRunner[MmFp4Problem, _Launch]):
 
 
 class Quantizer:
-    def __init__(self, problem: QuantizeProblem, device: int) -> None:
-        self.problem, self.device = problem, device
+    def __init__(self, problem: QuantizeProblem, device: int, target: Target | None = None) -> None:
+        """`target` overrules the TMA gate."""
+        self.problem, self.device, self._target = problem, device, target
 
     @cached_property
     def kernel(self) -> Kernel:
-        target = driver.device_target(self.device)
-        return Kernel(
-            quantize_program(self.problem, target), self.device, Request("fp4_quantize", self.problem, target)
-        )
+        target = self._target or serving_target(self.device)
+        request = Request("fp4_quantize", self.problem, target.plain)
+        return Kernel(quantize_program(self.problem, target), self.device, request)
 
     def run(
         self,

@@ -1,6 +1,6 @@
 """The kernels' parameters, and the registers, shared memory and time that follow from them.
 
-A cost is the busiest SM's cycles. Only the native kernel's constants were not fitted to timings on Hopper.
+A cost is the busiest SM's cycles. Only the constants of SM120's kernels were not fitted to timings on Hopper.
 """
 
 from dataclasses import asdict, dataclass
@@ -25,6 +25,9 @@ class Fp4Tiling(Tiling[MmFp4Problem]):
 
     def uses_tma(self, target: Target) -> bool:
         return True
+
+    def grid(self, problem: MmFp4Problem, target: Target, size: int) -> int:
+        return ceil_div(problem.tiles, self.tiles) * ceil_div(size, self.tokens)
 
     def _epilogue_bytes(self) -> int:
         return 128 * self.tiles + 4 * self.tokens
@@ -93,7 +96,7 @@ class Skinny(Fp4Tiling):
         return self._program(name, problem, target, params, 128 * self.warpgroups, shared)
 
     def grid(self, problem: MmFp4Problem, target: Target, size: int) -> int:
-        return ceil_div(problem.tiles, self.tiles) * ceil_div(size, self.tokens) * self.cluster
+        return super().grid(problem, target, size) * self.cluster
 
     def cost(self, problem: MmFp4Problem, target: Target, size: int) -> float:
         tiles, tokens, grid = self.tiles, self.tokens, self.grid(problem, target, size)
@@ -115,6 +118,29 @@ class Skinny(Fp4Tiling):
 
 
 @dataclass(frozen=True)
+class Tiled(Fp4Tiling):
+    """templates/mm_fp4/tiled.cu.j2, for SM120"""
+
+    tiles, tokens = _ATOM_TILES, 128
+    stages: ClassVar[int] = 2
+    _STAGE_BYTES: ClassVar[int] = 2 * (_ATOM_TILES + 1) * _PART_BYTES
+
+    def _shared_bytes(self) -> int:
+        return self.stages * self._STAGE_BYTES + _round_up(16 * self.stages + self._epilogue_bytes())
+
+    def fits(self, problem: MmFp4Problem, target: Target) -> bool:
+        return self._shared_bytes() <= target.shared_bytes
+
+    def program(self, problem: MmFp4Problem, target: Target) -> Program:
+        return self._program("mm_fp4_tiled", problem, target, {"stages": self.stages}, 288, self._shared_bytes())
+
+    def cost(self, problem: MmFp4Problem, target: Target, size: int) -> float:
+        """Its reads from L2, at 16 bytes a cycle, take a little longer than its MMAs."""
+        waves = ceil_div(self.grid(problem, target, size), target.sms)
+        return waves * (problem.k_tiles * self._STAGE_BYTES / 16 + 5000)
+
+
+@dataclass(frozen=True)
 class Wgmma(Fp4Tiling):
     """templates/mm_fp4/wgmma.cu.j2, which runs after widen_program."""
 
@@ -132,9 +158,6 @@ class Wgmma(Fp4Tiling):
         params: dict[str, object] = {"tokens": self.tokens, "stages": self.stages}
         shared = uncrowded(self._shared_bytes(), target, 1)
         return self._program("mm_fp4_wgmma", problem, target, params, 32 * self.tiles + 32, shared)
-
-    def grid(self, problem: MmFp4Problem, target: Target, size: int) -> int:
-        return ceil_div(problem.tiles, self.tiles) * ceil_div(size, self.tokens)
 
     def cost(self, problem: MmFp4Problem, target: Target, size: int) -> float:
         waves = ceil_div(self.grid(problem, target, size), target.sms)

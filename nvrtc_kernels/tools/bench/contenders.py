@@ -1,6 +1,7 @@
 """One random weight, and each library's way to multiply by it. Every call has its own copy of the weight."""
 
 import copy
+import sys
 from collections.abc import Callable
 from functools import cached_property, partial
 
@@ -35,8 +36,8 @@ class Workload:
         x = torch.randn(rows, self.k, dtype=self.dtype, device=self.packed.device)
         return x, x.float() @ self.dense.T
 
-    def copies(self) -> list[PackedWeight]:
-        return [copy.deepcopy(self.packed) for _ in range(copies_for(self.nbytes))]
+    def copies(self, most: int = sys.maxsize) -> list[PackedWeight]:
+        return [copy.deepcopy(self.packed) for _ in range(min(most, copies_for(self.nbytes)))]
 
     def ours(self, batch_invariant: bool) -> list[Layer]:
         return [partial(linear, w=w, batch_invariant=batch_invariant) for w in self.copies()]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...errors import CompileError, KernelError
 from ...jit.cache import Slot
+from ...jit.launch import Kernel
 from ...jit.upkeep import resources
 from ...ops.hardware import register_budget
 from ...ops.tuning import Space
@@ -80,6 +81,8 @@ def _fault_of_build(slot: Slot) -> str:
         registers, program = resources(slot.obtain()[0].metadata)["registers"], slot.program
     except CompileError as error:
         return str(error).partition("\n")[0]
+    if program.target.ptx:  # the driver assembles it now, on this core, and keeps the result
+        Kernel(program, 0)
     moves_registers = program.params.get("registers") or program.params.get("consumer_registers")
     if moves_registers and registers != register_budget(program.threads // 32):
         return f"starts with {registers} registers, so its setmaxnreg would wait for ever"

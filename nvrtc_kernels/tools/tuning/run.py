@@ -15,7 +15,7 @@ from ...jit import driver, files, settings, tables
 from ...jit.request import Request
 from ...jit.table import Table, Timing
 from ...jit.target import Target
-from ...ops.gemm import fp8
+from ...ops.gemm import fp8, tma
 from ...ops.registry import OPS
 from ...ops.tuning import Space, look_up
 from ...warmup.prewarm import Job
@@ -57,7 +57,9 @@ def this_gpu() -> Target:
 
 def spaces_of(requests: Iterable[Request], target: Target) -> list[AnySpace]:
     """Each once: linear layers, then experts, then attention."""
-    spaces = (space for request in requests for space in OPS[request.op].spaces(request.problem, target))
+    opened = tma.planned_target(target, lambda: tma.GATE.is_open(0))
+    ops = ((OPS[request.op], request.problem) for request in requests)
+    spaces = (space for op, problem in ops for space in op.spaces(problem, opened if op.follows_tma_gate else target))
     return sorted(dict.fromkeys(spaces), key=lambda space: list(OPS).index(space.op))
 
 
@@ -75,6 +77,8 @@ def tune(
     if not fp8.has_fp8(target, fp8.GATE.is_open(0)) and any(map(_takes_fp8, spaces)):
         report.notes.append("FP8 activations are not tuned until `nvrtc-kernels doctor --validate` has passed")
         spaces = [space for space in spaces if not _takes_fp8(space)]
+    if tma.GATE.applies(target) and not tma.GATE.is_open(0):
+        report.notes.append("these are the portable kernels; tune again once `nvrtc-kernels doctor --validate` passes")
     report.layers = [LayerReport(space.label) for space in spaces]
     pending = []
     for space, result in zip(spaces, report.layers, strict=True):
@@ -146,8 +150,8 @@ def _tune_layer(space: AnySpace, gpu: str, top_k: int, worker: Worker, budget: B
         for call, times in zip(band.calls, zip(outcome.rule, tuned, meter.floors(band), strict=True), strict=True):
             timings.append(Timing(band.name, str(call), call.size, *(round(us, 3) for us in times)))
     layer = space.layer(choices, timings)
-    job = Job([Table(gpu, space.target, [layer])])
-    job.add_requests([Request(space.op, space.problem, space.target)])
+    job = Job([Table(gpu, space.target.plain, [layer])])
+    job.add_requests([Request(space.op, space.problem, space.target.plain)])
     job.run()
     journal.unlink(missing_ok=True)
     result.state, result.choices, result.timings = "tuned", layer.choices, timings

@@ -27,6 +27,7 @@ from .bands import Rows, Sequences
 
 _CHECKED_ROWS = 4
 _MOST_CACHES = 64
+_MOST_WEIGHTS = 128  # with more, a tiny layer would spend its budget on capturing graphs
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Case:
 class Linear:
     def __init__(self, problem: LinearProblem, device: str) -> None:
         work = contenders.Workload(problem, device)
-        self.problem, self.nbytes, self.weights = problem, work.nbytes, work.copies()
+        self.problem, self.nbytes, self.weights = problem, work.nbytes, work.copies(_MOST_WEIGHTS)
         w, self.runner = self.weights[0], LinearRunner(problem, self.weights[0]._tiles.get_device())
         self.first_rows = torch.randn(_CHECKED_ROWS, problem.k, dtype=work.dtype, device=device)
         fp8 = bool(problem.input_format)

@@ -4,6 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 from importlib import import_module
+from statistics import median
 
 import torch
 
@@ -12,6 +13,7 @@ from .comparison import Comparison, largest_error
 from .report import DONE, Result
 
 _REPEATS = 4  # a race seldom shows in one run
+_TURNS = 3
 
 
 def judge(comparison: Comparison) -> Result:
@@ -21,7 +23,9 @@ def judge(comparison: Comparison) -> Result:
     if not fault and not all(largest_error(comparison.native(), first) == 0 for _ in range(_REPEATS)):
         fault = "changes from run to run"
     calls = (comparison.native, comparison.portable) if comparison.timed and not fault else ()
-    return Result(comparison.case, fault, error, comparison.tolerance, *(graph_us([call]) for call in calls))
+    turns = [[graph_us([call]) for call in calls] for _ in range(_TURNS)]
+    native_us, portable_us = map(median, zip(*turns, strict=True)) if calls else (None, None)
+    return Result(comparison.case, fault, error, comparison.tolerance, native_us, portable_us, comparison.kernel)
 
 
 def main(op: str, device: int) -> None:

@@ -13,6 +13,7 @@ class Comparison:
     portable: Callable[[], Tensor]
     tolerance: float  # of each element's difference, relative to the largest magnitude in its row
     timed: bool = False
+    kernel: str = ""  # tells apart the timings of a gate's kernels, each of which must keep up
 
 
 def largest_error(result: Tensor, expected: Tensor) -> float:

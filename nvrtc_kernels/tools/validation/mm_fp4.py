@@ -1,4 +1,4 @@
-"""The SM120 kernel for four-bit operands against the portable one."""
+"""SM120's kernels for four-bit operands against the portable one."""
 
 from collections.abc import Callable, Iterator
 from itertools import cycle
@@ -23,14 +23,15 @@ CHECKED = (
     (20000, 672, torch.bfloat16, (3, 9, 32, 1100), (0x30, 0x48)),
 )
 TIMED = ((34816, 5120), (5120, 17408), (248320, 5120))  # Qwen3.8-27B's gate_up, down and lm_head
-TIMED_ROWS = (1, 9, 16)
+TIMED_ROWS, TIMED_WIDE_ROWS = (1, 9, 16), (256, 2048)
 
 
 def compare(device: int) -> Iterator[Comparison]:
     for n, k, dtype, rows, scales in CHECKED:
         yield from _compare_layer(device, n, k, dtype, rows, scales, timed=False)
     for n, k in TIMED:
-        yield from _compare_layer(device, n, k, torch.bfloat16, TIMED_ROWS, (0x60, _NAN), timed=True)
+        timed_rows = TIMED_ROWS + TIMED_WIDE_ROWS * (n < 100_000)  # an output head gets few rows
+        yield from _compare_layer(device, n, k, torch.bfloat16, timed_rows, (0x60, _NAN), timed=True)
 
 
 def _compare_layer(
@@ -46,7 +47,8 @@ def _compare_layer(
         alpha = (torch.rand(1 if timed else m, device=device) + 0.5) / (largest_scale**2 * k**0.5)
         native, portable = (_call(runner, a, weights, alpha, dtype, poison=not timed) for runner in runners)
         # The products are exact, so only the order of the sums differs, and with it perhaps the last bit.
-        yield Comparison(f"{n} x {k}, M = {m}", native, portable, 2 * torch.finfo(dtype).eps, timed)
+        tolerance, kernel = 2 * torch.finfo(dtype).eps, runners[0].resolve(m)[0].program.name
+        yield Comparison(f"{n} x {k}, M = {m}", native, portable, tolerance, timed, kernel)
 
 
 def _call(

@@ -13,6 +13,7 @@ class Result:
     tolerance: float
     native_us: float | None = None
     portable_us: float | None = None
+    kernel: str = ""
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,4 @@ class Trial:
     sms: int
     fault: str = ""  # empty if it passed
     results: list[Result] = field(default_factory=list)
+    slower: str = ""  # why it stays off although it passed

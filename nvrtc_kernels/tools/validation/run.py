@@ -8,21 +8,23 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from importlib import metadata
+from statistics import geometric_mean
 
 from ... import __version__
 from ...errors import KernelError
 from ...jit import compiler, driver, settings
 from ...jit.gate import Gate
 from ...ops.attention import plan as attention
-from ...ops.gemm import fp8
+from ...ops.gemm import fp8, tma
 from ...ops.mm_fp4 import plan as mm_fp4
 from .report import DONE, Result, Trial
 
-GATES = mm_fp4.GATE, attention.GATE, fp8.GATE
+GATES = mm_fp4.GATE, attention.GATE, fp8.GATE, tma.GATE
 CHILD = sys.executable, "-m", f"{__package__}.child"
 DEFAULT_SECONDS = 300.0
 MAX_SECONDS = 86_400
 _SECONDS_TO_DIE = 10
+_NOISE = 1.01  # of a ratio of timings
 
 
 def gated(device: int) -> list[Gate]:
@@ -40,8 +42,18 @@ def validate(seconds: float = DEFAULT_SECONDS) -> Iterator[Trial]:
         for gate in gated(device):
             _record(gate, device, False)  # stands if this process, or the machine, does not survive the trial
             fault, results = _try(gate.name, device, seconds)
-            _record(gate, device, not fault)
-            yield Trial(gate.name, name, target.arch, target.sms, fault, results)
+            slower = "" if fault else _why_slower(results)
+            _record(gate, device, not (fault or slower))
+            yield Trial(gate.name, name, target.arch, target.sms, fault, results, slower)
+
+
+def _why_slower(results: list[Result]) -> str:
+    ratios: dict[str, list[float]] = {}
+    for result in results:
+        if result.native_us and result.portable_us:
+            ratios.setdefault(result.kernel, []).append(result.native_us / result.portable_us)
+    ratio, kernel = max(((geometric_mean(each), kernel) for kernel, each in ratios.items()), default=(0, ""))
+    return f"{kernel or 'it'} takes {ratio:.2f} times as long as the portable path" if ratio > _NOISE else ""
 
 
 def versions() -> dict[str, str]:
@@ -65,7 +77,8 @@ def _record(gate: Gate, device: int, passed: bool) -> None:
 
 def _try(op: str, device: int, seconds: float) -> tuple[str, list[Result]]:
     """Why the trial failed, or nothing; and the comparisons that ended."""
-    env = os.environ | {"NVRTC_KERNELS_JIT": "1", "NVRTC_KERNELS_RECORD": "", "NVRTC_KERNELS_UNVALIDATED": op}
+    variables = {"JIT": "1", "RECORD": "", "TUNED": "0", "UNVALIDATED": op}
+    env = os.environ | {f"NVRTC_KERNELS_{name}": value for name, value in variables.items()}
     # A process stuck in the driver may outlive its kill, and would keep a pipe open.
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as log:
         child = subprocess.Popen([*CHILD, op, str(device)], stdin=subprocess.DEVNULL, stdout=out, stderr=log, env=env)

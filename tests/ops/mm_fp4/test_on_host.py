@@ -5,7 +5,7 @@ import torch
 
 from nvrtc_kernels.ops.mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from nvrtc_kernels.ops.mm_fp4.runner import Quantizer, Runner
-from nvrtc_kernels.ops.mm_fp4.tilings import Skinny, Wgmma
+from nvrtc_kernels.ops.mm_fp4.tilings import Skinny, Tiled, Wgmma
 from tests.support.fp4_oracle import (
     NAN,
     arguments,
@@ -28,6 +28,8 @@ CASES = [
     ("sm_90a", "fp16", 137, 592, (37,), Wgmma(32)),
     ("sm_120a", "bf16", 137, 1392, (1, 13), Skinny(4, 16, 2, 1, 2, 1, native=True)),
     ("sm_121a", "fp16", 41, 336, (61,), Skinny(1, 32, 1, 1, 2, 1, native=True)),
+    ("sm_120a", "fp16", 137, 592, (133,), Tiled()),
+    ("sm_121a", "bf16", 24, 96, (37,), Tiled()),
 ]
 
 

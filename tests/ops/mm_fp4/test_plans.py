@@ -62,7 +62,7 @@ def test_sm120_cubins_hold_the_block_scaled_mma_and_bounded_waits(arch, sms, n, 
     problem, target = MmFp4Problem(n, k), Target(arch, sms, 101_376)
     for tiling in all_tilings(problem, target, native=True):
         code = disassemble(built_well(tiling.program(problem, target)))
-        assert code.count("OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X") >= tiling.tiles * tiling.tokens // 8
+        assert code.count("OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X") >= min(tiling.tiles * tiling.tokens // 8, 64)
         assert "UTMALDG.2D" in code and "BPT.TRAP" in code and not re.search(r"\bHMMA|\bCALL\.ABS", code)
 
 
@@ -101,7 +101,8 @@ def command(*words):
 
 def test_prewarm_for_sm120_builds_both_paths_and_the_quantiser(empty_cache):
     command("prewarm", "--shape", "16x64", "--gpu", "rtx5090", "--ops", "mm_fp4")
-    assert {path.name for path in empty_cache.glob("sm_120a/*")} == {"fp4_quantize", "mm_fp4_native", "mm_fp4_skinny"}
+    kernels = {path.name for path in empty_cache.glob("sm_120a/*")}
+    assert kernels == {"fp4_quantize", "mm_fp4_native", "mm_fp4_tiled", "mm_fp4_skinny"}
     target = gpu_target("rtx5090")
     requests = [Request("mm_fp4", MmFp4Problem(16, 64), target), Request("fp4_quantize", QuantizeProblem(64), target)]
     spec = "".join(request.to_json() for request in requests)

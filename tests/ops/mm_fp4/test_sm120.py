@@ -1,4 +1,4 @@
-"""The SM120 kernel's unchanged body on Hopper, with a stand-in for its one missing instruction."""
+"""The SM120 kernels' unchanged bodies on Hopper, with a stand-in for their one missing instruction."""
 
 import contextlib
 import warnings
@@ -50,6 +50,18 @@ def test_graph_replays_match_fp64_with_the_same_bits_for_any_rows(n, k):
     assert torch.equal(results[1], results[16][:1]) and torch.equal(results[9], results[16][:9])
 
 
+@pytest.mark.parametrize(("n", "k", "m"), [(4096, 4096, 512), (4641, 1392, 1153), (24000, 80, 101), (100, 2064, 20000)])
+def test_the_tiled_kernel_matches_fp64_in_a_graph(n, k, m):
+    a, b, alpha = random_operand(m, k, "cuda"), random_operand(n, k, "cuda"), random_alpha(k, m, "cuda")
+    given, canvas = arguments(a, b), poisoned(m + 1, n + 3, dtype=torch.bfloat16, device="cuda")
+    with sm120() as launched:
+        graph, _ = captured(lambda: nk.mm_fp4(*given, alpha, out=canvas[:m, :n]))
+        canvas.fill_(torch.nan)
+        graph.replay()
+    assert launched == {"mm_fp4_tiled"} and canvas[m].isnan().all() and canvas[:, n:].isnan().all()
+    assert_rounded(canvas[:m, :n], product(a, b, alpha))
+
+
 def test_linear_with_many_rows():
     stored, bias = random_weight(4641, 688, "nvfp4", "cuda"), torch.randn(4641, device="cuda")
     w = nk.pack_weight(*stored.tensors, dtype=torch.float16, input_scale=2.0**-9)
@@ -61,7 +73,7 @@ def test_linear_with_many_rows():
         invariant = nk.linear(x, w, bias, batch_invariant=True)
         assert_rounded(invariant, exact)
         assert all(torch.equal(nk.linear(x[-m:], w, bias), invariant[-m:]) for m in (1, 16, 29))
-    assert launched == {"fp4_quantize", "mm_fp4_native"}
+    assert launched == {"fp4_quantize", "mm_fp4_native", "mm_fp4_tiled"}
 
 
 @pytest.mark.parametrize(
