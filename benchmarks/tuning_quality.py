@@ -102,7 +102,7 @@ class TakingTurns:
         self.worker, self.lock = worker, lock
 
     def call(self, seconds: float, method: str, *arguments: object) -> Any:
-        if method != "build":
+        if method not in ("foresee", "build"):
             fcntl.flock(self.lock, fcntl.LOCK_EX)
         try:
             return self.worker.call(seconds, method, *arguments)

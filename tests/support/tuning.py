@@ -56,6 +56,9 @@ class SimulatedBench:
     def __init__(self):
         self.passes = int(os.environ.get("PASSES", 0))  # before the wrong candidate shows
 
+    def foresee(self, space, choices):
+        pass
+
     def build(self, space, choices):
         return ["does not compile" * (repr(choice) == os.environ.get("UNBUILT")) for choice in choices]
 

@@ -33,11 +33,11 @@ SHORT = {"decode of 16 rows": Sequences((1, 1), (19, 45)), "prefill": Sequences(
 
 @pytest.fixture
 def on_cpu(monkeypatch):
-    def run_last(calls, **_):
+    def run_last(calls, replays):
         calls[-1]()
         return 1.0
 
-    monkeypatch.setattr(bench, "graph_us", run_last)
+    monkeypatch.setattr(bench, "queued_us", run_last)
     monkeypatch.setattr(bench.Bench, "device", "cpu")
     for module in (timing, moe_contenders):
         monkeypatch.setattr(module, "ROTATED_BYTES", 1000)
@@ -80,3 +80,9 @@ def test_a_kernel_that_cannot_compile_or_would_wait_for_registers_never_runs(mon
     assert not sound and "linear_wgmma" in broken
     monkeypatch.setattr(bench, "resources", lambda metadata: {"registers": 40})
     assert "wait for ever" in bench.Bench().build(space, [moving])[0]
+
+
+def test_the_kernel_that_combines_splits_moves_no_registers():
+    space = AttentionSpace(AttentionProblem(2, 1, 64, 64), gpu_target("h100"))
+    (tuner := bench.Bench()).foresee(space, choices := space.candidates("split prefill")[-1:])
+    assert len(space.programs(choices[0])) == 2 and tuner.build(space, choices) == [""]

@@ -217,13 +217,14 @@ def test_the_whole_command_on_hopper(edits, seconds, symptom, kernel, monkeypatc
 
 
 @pytest.mark.gpu
-def test_the_sm120_kernels_pass_on_hopper(monkeypatch):
+@pytest.mark.parametrize("op", ["mm_fp4", "fp8", "tma"])
+def test_the_sm120_kernels_pass_on_hopper(op, monkeypatch):
     monkeypatch.setattr(run, "CHILD", (sys.executable, "-m", "tests.support.validating", "{}"))
+    monkeypatch.setattr(run, "GATES", [each for each in run.GATES if each.name == op])
     monkeypatch.setattr(run, "_NOISE", math.inf)
     with blackwell_gpu("sm_120a", 132, unvalidated=False):
-        trials = command("doctor", "--validate", "--json")["trials"]
-        assert [trial["op"] for trial in trials] == ["mm_fp4", "fp8", "tma"]
-        assert all(each.is_open(0) for each in run.gated(0))
-        assert {result["kernel"] for result in trials[0]["results"]} == {"mm_fp4_native", "mm_fp4_tiled"}
-        timed = [result for result in trials[1]["results"] if result["native_us"]]
-        assert timed and all(result["error"] > 0.01 for result in timed)  # so the activations were FP8
+        (trial,) = command("doctor", "--validate", "--json")["trials"]
+        assert trial["op"] == op and run.GATES[0].is_open(0)
+    timed = [result for result in trial["results"] if result["native_us"]]
+    assert timed and (op != "fp8" or all(result["error"] > 0.01 for result in timed))  # so the activations were FP8
+    assert op != "mm_fp4" or {result["kernel"] for result in trial["results"]} == {"mm_fp4_native", "mm_fp4_tiled"}

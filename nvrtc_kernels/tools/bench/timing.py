@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise
 
 import torch
 
@@ -19,9 +20,7 @@ def copies_for(nbytes: int) -> int:
     return min(max(2, ceil_div(ROTATED_BYTES, nbytes)), 2048)
 
 
-def graph_us(calls: Sequence[Call], *, at_least: int = 24, between: Call | None = None, replays: int = 9) -> float:
-    """Median microseconds per call over replays of one CUDA graph of back-to-back calls, `between` included."""
-    calls = list(calls) * ceil_div(at_least, len(calls))
+def _captured(calls: Sequence[Call], between: Call | None = None) -> torch.cuda.CUDAGraph:
     graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -33,6 +32,13 @@ def graph_us(calls: Sequence[Call], *, at_least: int = 24, between: Call | None 
                 between()
         graph.capture_end()
     torch.cuda.synchronize()
+    return graph
+
+
+def graph_us(calls: Sequence[Call], *, at_least: int = 24, between: Call | None = None, replays: int = 9) -> float:
+    """Median microseconds per call over replays of one CUDA graph of back-to-back calls, `between` included."""
+    calls = list(calls) * ceil_div(at_least, len(calls))
+    graph = _captured(calls, between)
 
     def replay_us() -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -46,6 +52,18 @@ def graph_us(calls: Sequence[Call], *, at_least: int = 24, between: Call | None 
     time.sleep(min(_LONGEST_REST, 4 * replays * replay_us() / 1e6))
     graph.replay()
     return statistics.median(replay_us() for _ in range(replays)) / len(calls)
+
+
+def queued_us(calls: Sequence[Call], replays: int) -> float:
+    """graph_us() in a hurry. The replays queue behind an untimed one, so a short graph never waits for the host."""
+    graph, marks = _captured(calls), [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    times = [float(start.elapsed_time(end)) for start, end in pairwise(marks)]
+    time.sleep(min(_LONGEST_REST, sum(times) / 1e3))
+    return 1e3 * statistics.median(times) / len(calls)
 
 
 @cache

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ from ...jit.launch import Kernel
 from ...jit.upkeep import resources
 from ...ops.hardware import register_budget
 from ...ops.tuning import Space
+from ...quant.formats import ceil_div
 from ..bench.floor import floor_us
-from ..bench.timing import ROTATED_BYTES, graph_us
+from ..bench.timing import ROTATED_BYTES, queued_us
 from ..validation.comparison import largest_error
 from .bands import Band, Contender
 from .workloads import WORKLOADS, Case
 
 _REPLAYS = 3
+_CALLS = 12  # of a graph, at least
 _COMPARED_AT_ONCE = 2**24
 
 
@@ -32,14 +35,25 @@ class Bench:
         self._workload: Any = None
         self._cases: list[tuple[Case, Tensor]] = []  # each with the rule's result
         self._floors: dict[int, float] = {}
+        self._pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 1))
+        self._builds: dict[str, Future[str]] = {}
+
+    def foresee(self, space: Space[Any, Any], choices: Sequence[Any]) -> None:
+        """Starts to compile them on the other cores, in this order."""
+        started = [each for choice in choices for each in self._builds_of(space, choice)]
+        if space.target.ptx:  # while the driver assembles, it would hold up a timing
+            wait(started)
 
     def build(self, space: Space[Any, Any], choices: Sequence[Any]) -> list[str]:
-        """Compiles on all cores. Says for each choice why it must not run, or nothing."""
-        slots = [[Slot(program) for program in space.programs(choice)] for choice in choices]
-        distinct = {slot.name: slot for each in slots for slot in each}
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            faults = dict(zip(distinct, pool.map(_fault_of_build, distinct.values()), strict=True))
-        return [next((faults[slot.name] for slot in each if faults[slot.name]), "") for each in slots]
+        """Says for each choice why it must not run, or nothing."""
+        builds = [self._builds_of(space, choice) for choice in choices]
+        return [next(filter(None, [each.result() for each in own]), "") for own in builds]
+
+    def _builds_of(self, space: Space[Any, Any], choice: Any) -> list[Future[str]]:
+        slots = [Slot(program) for program in space.programs(choice)]
+        for slot in (slot for slot in slots if slot.name not in self._builds):
+            self._builds[slot.name] = self._pool.submit(_fault_of_build, slot)
+        return [self._builds[slot.name] for slot in slots]
 
     def prepare(self, band: Band) -> None:
         """Makes the band's tensors, and checks the rule's results against the reference."""
@@ -64,7 +78,7 @@ class Bench:
 
     def _time(self, case: Case, choice: Any) -> float:
         calls = case.calls(choice)
-        us = graph_us(calls[:2] if case.is_long else calls, at_least=2 if case.is_long else 24, replays=_REPLAYS)
+        us = queued_us([*islice(cycle(calls), case.repeats or len(calls) * ceil_div(_CALLS, len(calls)))], _REPLAYS)
         torch.cuda.empty_cache()  # the graph's workspaces, which a later capture could not take back
         return us
 
@@ -84,7 +98,7 @@ def _fault_of_build(slot: Slot) -> str:
     if program.target.ptx:  # the driver assembles it now, on this core, and keeps the result
         Kernel(program, 0)
     moves_registers = program.params.get("registers") or program.params.get("consumer_registers")
-    if moves_registers and registers != register_budget(program.threads // 32):
+    if moves_registers and program.name.endswith("wgmma") and registers != register_budget(program.threads // 32):
         return f"starts with {registers} registers, so its setmaxnreg would wait for ever"
     return ""
 

@@ -2,9 +2,8 @@
 
 import contextlib
 import json
-import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -44,11 +43,11 @@ class WorkerMeter:
         self._prepared: Band | None = None
 
     def screen(self, trials: Sequence[tuple[Band, Contender]]) -> list[Times | None]:
-        found, step = [], 4 * len(os.sched_getaffinity(0))
-        for batch in (trials[start : start + step] for start in range(0, len(trials), step)):
-            self._build([(band, each) for band, each in batch if _key(band, [each], 1) not in self._known])
-            found += [self.compare(band, [each], 1)[0] for band, each in batch]
-        return found
+        new = (each for band, each in trials if _key(band, [each], 1) not in self._known)
+        if unbuilt := self._unbuilt(new):
+            self._budget.check()
+            self._worker.call(SETUP_SECONDS, "foresee", trials[0][0].space, unbuilt)
+        return [self.compare(band, [each], 1)[0] for band, each in trials]
 
     def compare(self, band: Band, contenders: Sequence[Contender], turns: int) -> list[Times | None]:
         if (key := _key(band, contenders, turns)) not in self._known:
@@ -72,7 +71,10 @@ class WorkerMeter:
         return floors
 
     def _in_turns(self, band: Band, contenders: Sequence[Contender], turns: int) -> list[Times | str]:
-        self._build([(band, each) for each in (band.rule, *contenders)])
+        if unbuilt := self._unbuilt([band.rule, *contenders]):
+            self._faults.update(
+                zip(unbuilt, self._worker.call(SETUP_SECONDS, "build", band.space, unbuilt), strict=True)
+            )
         faults = {each: self._faults[each[0]] for each in contenders if each != band.rule}
         samples: dict[Contender, list[Times]] = {each: [] for each in contenders}
         for contender in (each for each in [*contenders] * turns if not faults.get(each)):
@@ -86,11 +88,8 @@ class WorkerMeter:
                 faults[contender] = str(error)
         return [faults.get(each) or list(map(median, zip(*samples[each], strict=True))) for each in contenders]
 
-    def _build(self, trials: Sequence[tuple[Band, Contender]]) -> None:
-        if new := list(dict.fromkeys(c for _, each in trials for c in each if c not in self._faults)):
-            self._budget.check()
-            faults = self._worker.call(SETUP_SECONDS, "build", trials[0][0].space, new)
-            self._faults.update(zip(new, faults, strict=True))
+    def _unbuilt(self, contenders: Iterable[Contender]) -> list[Any]:
+        return list(dict.fromkeys(choice for each in contenders for choice in each if choice not in self._faults))
 
     def _prepare(self, band: Band) -> None:
         if band != self._prepared:

@@ -26,6 +26,7 @@ from ..bench.timing import Call, copies_for
 from .bands import Rows, Sequences
 
 _CHECKED_ROWS = 4
+_ENOUGH_PRODUCTS = 2**37  # for a steady timing: some hundred microseconds on Hopper
 _MOST_CACHES = 64
 _MOST_WEIGHTS = 128  # with more, a tiny layer would spend its budget on capturing graphs
 
@@ -39,7 +40,11 @@ class Case:
     exact: Tensor  # the reference's out[checked], for the first of the calls
     tolerance: float  # of each element, relative to the largest magnitude in its row
     read_bytes: int  # of weights, or of K and V
-    is_long: bool  # whether arithmetic is all that counts, so that two calls are enough
+    repeats: int  # how many calls are enough where only arithmetic counts; otherwise 0
+
+
+def _repeats(is_long: bool, products: int) -> int:
+    return is_long * min(max(2, _ENOUGH_PRODUCTS // products), 24)
 
 
 class Linear:
@@ -60,7 +65,8 @@ class Linear:
             self.runner.resolve(rows, tiling)
             return [partial(self.runner.run, x, w._tiles, w._scales, None, out) for w in self.weights]
 
-        return Case(calls, out, checked, self.exact[checked], 0.02, self.nbytes, rows > 256)
+        repeats = _repeats(rows > 256, out.numel() * self.problem.k)
+        return Case(calls, out, checked, self.exact[checked], 0.02, self.nbytes, repeats)
 
 
 class Experts:
@@ -89,7 +95,8 @@ class Experts:
 
         # An activation that lies near a tie may round to either E4M3 neighbour.
         tolerance = 0.08 if self.problem.input_format else 0.03
-        return Case(calls, out, checked, exact, tolerance, batch.touched_bytes, call.size > 256)
+        repeats = _repeats(call.size > 256, 3 * call.top_k * out.numel() * self.problem.width)
+        return Case(calls, out, checked, exact, tolerance, batch.touched_bytes, repeats)
 
 
 class Attention:
@@ -129,7 +136,8 @@ class Attention:
         k, v = keys_and_values(last.flatten(0, 1)[None, : call.keys[-1]].cpu()).values()
         last_qv = None if qv is None else qv[None, checked].cpu()
         exact = flash_attn_func(q[None, checked].cpu(), k, v, qv=last_qv, causal=call.causal, softcap=softcap)
-        return Case(calls, out, checked, exact[0].to(self.device), 0.05, read_bytes, is_long)
+        repeats = _repeats(is_long, out.numel() * max(call.keys))
+        return Case(calls, out, checked, exact[0].to(self.device), 0.05, read_bytes, repeats)
 
 
 WORKLOADS: dict[str, Any] = {"linear": Linear, "moe": Experts, "attention": Attention}
