@@ -62,7 +62,7 @@ def _library_names(program: Program) -> dict[str, object]:
     return {
         "has": program.target.has,
         "pdl": program.pdl,
-        **({"bounded_waits": True} if isinstance(program.target, TmaTarget) else {}),
+        **({"bounded_waits": True} if program.pdl and isinstance(program.target, TmaTarget) else {}),
         "threads": program.threads,
         "shared_bytes": program.shared_bytes,
         "structs": {each.name: each.declaration for each in structs},

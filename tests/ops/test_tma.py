@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import nvrtc_kernels as nk
 from nvrtc_kernels.jit import driver, gate, table, tables
 from nvrtc_kernels.jit.launch import Kernel
+from nvrtc_kernels.jit.render import render
 from nvrtc_kernels.jit.request import Request
 from nvrtc_kernels.jit.target import SHARED_BYTES, Target, gpu_target
 from nvrtc_kernels.ops.gemm import tma
@@ -23,7 +24,9 @@ from nvrtc_kernels.ops.linear.runner import Runner as LinearRunner
 from nvrtc_kernels.ops.linear.space import LinearSpace
 from nvrtc_kernels.ops.mm_fp4.problem import QuantizeProblem
 from nvrtc_kernels.ops.moe import op as moe_op
+from nvrtc_kernels.ops.moe.plan import Plan
 from nvrtc_kernels.ops.moe.problem import MoeProblem
+from nvrtc_kernels.ops.moe.tilings import Tiled
 from nvrtc_kernels.ops.registry import OPS
 from nvrtc_kernels.tools.tuning.run import spaces_of
 from nvrtc_kernels.warmup.spec import read_spec
@@ -36,6 +39,7 @@ from tests.ops.moe.test_plans import problems as moe_problems
 from tests.support.fp4_oracle import captured
 from tests.support.hopper_harness import blackwell_gpu
 from tests.support.oracle import assert_fp8_sums, poisoned, random_experts, random_routes, random_weight
+from tests.support.paths import STORED
 from tests.support.sass import disassemble
 from tests.support.tuning import family, pretend_gpu, table_of
 
@@ -52,6 +56,17 @@ def test_plans_fit_and_small_calls_share_a_split_of_k(layer, experts, plain, row
     assert len({(tiling.warps, tiling.cluster) for tiling in invariant}) == 1
     built += OPS["moe"].all_programs(experts, plain)
     assert all(program.shared_bytes <= plain.shared_bytes for program in built)
+
+
+@pytest.mark.parametrize("gpu", ["h100", "b200", "rtx5090"])
+def test_every_kernel_that_is_launched_with_pdl_waits(gpu):
+    requests = read_spec((STORED / "spec-1-every-op.jsonl").read_text())
+    problems = [(each.op, each.problem) for each in requests]
+    problems += [("linear", LinearProblem(4096, 4096, "fp8", input_format="fp8"))]
+    problems += [("moe", MoeProblem(8, 512, 256, "fp8_block", "fp8_block", input_format="fp8"))]
+    early = [each for op, problem in problems for each in OPS[op].all_programs(problem, gpu_target(gpu)) if each.pdl]
+    assert len({each.name for each in early}) >= 6
+    assert [each.name for each in early if "pdl_wait();" not in render(each)] == []
 
 
 @pytest.mark.parametrize(
@@ -85,6 +100,8 @@ def test_the_rules_choices_match_fp64_on_the_cpu(tmp_path, monkeypatch):
     kernel = linear_on_host.build(tmp_path, "sm_120a", "nvfp4", "bf16", 41, 1040, None, edit=note, sms=8)
     linear_on_host.check(kernel, "nvfp4", "bf16", 41, 1040, 13)
     moe_on_host.check(tmp_path, "sm_100a", "fp8", "relu2", "fp16", 80, 48, 3, None, edit=note)
+    plan = Plan(Tiled(64, 1, 2), Tiled(64, 1, 2))  # which start late, between kernels that start early
+    moe_on_host.check(tmp_path, "sm_120a", "fp8", "relu2", "fp16", 80, 48, 9, plan)
     assert names == {"linear_skinny", "moe_skinny"}
 
 
@@ -191,4 +208,4 @@ def test_experts_match_fp64_on_hopper(gpu, format, activation):
             out = poisoned(tokens, 2048, dtype=x.dtype, device="cuda")
             layer.check(nk.moe(x, *packed, ids, weights, out=out, **layer.options), x, ids, weights)
     assert {program.name for program in launched} == {"moe_route", "moe_skinny", "moe_tiled", "moe_sum"}
-    assert all(program.pdl for program in launched)
+    assert all(program.pdl != (program.name == "moe_tiled") for program in launched)

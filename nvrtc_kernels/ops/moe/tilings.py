@@ -1,6 +1,6 @@
 """The grouped GEMMs' parameters, and the registers and shared memory that follow from them."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
 from ...jit.program import Program
@@ -139,7 +139,8 @@ class Tiled(MoeTiling):
         return self._shared_bytes(problem) <= shared_budget(target, self.ctas_per_sm)
 
     def program(self, problem: Gemm, target: Target) -> Program:
-        return self._program(problem, target, asdict(self), 128, self._shared_bytes(problem))
+        shared = self._shared_bytes(problem)
+        return replace(self._program(problem, target, asdict(self), 128, shared), shared_bytes=shared, pdl=False)
 
     def grid(self, problem: Gemm, target: Target, size: int) -> int:
         return size * ceil_div(problem.layer.tiles, 8)

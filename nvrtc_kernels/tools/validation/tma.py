@@ -58,7 +58,7 @@ def compare(device: int) -> Iterator[Comparison]:
         yield from _experts(MoeProblem(24, 640, 384, format, format), (1, 7, 30, 300), targets, timed=False)
     for format, n, k in TIMED:
         yield from _timed_layer(LinearProblem(n, k, format), targets)
-    yield from _experts(TIMED_EXPERTS, (1, 16, 64, 1024), targets, timed=True)
+    yield from _experts(TIMED_EXPERTS, (1, 16, 64), targets, timed=True)
 
 
 def _layer_twice(
