@@ -50,7 +50,7 @@ class Op:
 OPS = {
     "linear": Op(LinearProblem, linear.programs, LinearSpace, follows_tma_gate=True),
     "moe": Op(MoeProblem, moe.programs, MoeSpace, follows_tma_gate=True),
-    "attention": Op(AttentionProblem, attention.programs, AttentionSpace),
+    "attention": Op(AttentionProblem, attention.programs_with_append, AttentionSpace),
     "merge_state": Op(MergeProblem, attention.merge_programs),
     "mm_fp4": Op(MmFp4Problem, mm_fp4.programs),
     "fp4_quantize": Op(QuantizeProblem, mm_fp4.quantize_programs, follows_tma_gate=True),

@@ -16,6 +16,7 @@ def exercise():
 
     import nvrtc_kernels as nk
     from nvrtc_kernels.jit import driver
+    from tests.ops.attention.test_append import check_wild_indices, sampled
     from tests.ops.attention.test_sm100 import as_sm100
     from tests.support.attention_oracle import Case
 
@@ -34,6 +35,9 @@ def exercise():
         for lengths in batches:
             out, lse = verify(lengths, (8, 2), features)
     assert torch.equal(nk.merge_state(out, lse.T, out, lse.T)[0].cpu(), out.cpu())
+    for seed in range(6):
+        sampled(seed, device="cuda", page_size=16 * (seed % 2), paddings=None).verify()
+    check_wild_indices("cuda", torch.float16, fp8=True)
     if driver.current_target().arch == "sm_90a":
         with as_sm100(sms=2):
             verify(([70, 1, 3, 9, 2], [300, 9, 0, 130, 5]), (4, 2), SM100_LAYER)

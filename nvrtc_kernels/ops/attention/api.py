@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import UnsupportedError
+from .append.call import Additions
+from .append.op import append_and_attend
 from .call import Inputs, Window, make_options
 from .op import attend
 
@@ -113,14 +115,14 @@ def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    k: None = None,
-    v: None = None,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
     qv: Tensor | None = None,
-    rotary_cos: None = None,
-    rotary_sin: None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
     cache_seqlens: Tensor | int | None = None,
-    cache_batch_idx: None = None,
-    cache_leftpad: None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
     page_table: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k_new: Tensor | None = None,
@@ -147,17 +149,12 @@ def flash_attn_with_kvcache(
     max_seqlen_k: int | None = None,
     **others: object,
 ) -> Any:
-    """Attention over a cache that already holds the current tokens: [B, S, Hk, D], or [pages, page_size, Hk, D].
+    """Attention over a cache: [B, S, Hk, D], or [pages, page_size, Hk, D].
 
-    Appended keys and rotary are refused. `cu_seqlens_k_new`, `rotary_interleaved` and `rotary_seqlens` only describe
-    those, so they have no effect.
+    New `k` and `v` are first stored after each sequence's `cache_seqlens` tokens, which the caller then advances.
+    With `rotary_cos` and `rotary_sin`, those keys and the queries are rotated.
     """
     _refuse_others(others)
-    if not (k is v is rotary_cos is rotary_sin is cache_batch_idx is cache_leftpad is None):
-        names = "k", "v", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad"
-        values = k, v, rotary_cos, rotary_sin, cache_batch_idx, cache_leftpad
-        for name, value in zip(names, values, strict=True):
-            _refuse(name, value)
     each, shared = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
     inputs = Inputs(
         q, k_cache, v_cache, qv, cu_seqlens_q, None, None, each, page_table, q_descale, k_descale, v_descale, sinks
@@ -166,4 +163,7 @@ def flash_attn_with_kvcache(
     options = make_options(
         softmax_scale, *mask, softcap, num_splits, sm_margin, return_softmax_lse, ver, max_seqlen_q, shared
     )
-    return attend(inputs, options, out)
+    if k is v is rotary_cos is rotary_sin is cache_batch_idx is cache_leftpad is None:
+        return attend(inputs, options, out)
+    more = Additions(k, v, rotary_cos, rotary_sin, cu_seqlens_k_new, rotary_seqlens, cache_batch_idx, cache_leftpad)
+    return append_and_attend(inputs, more, options, rotary_interleaved, out)

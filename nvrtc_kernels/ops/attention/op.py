@@ -18,7 +18,7 @@ _COUNT = len(Inputs._fields)
 
 def attend(inputs: Inputs, options: Options, out: Tensor | None) -> Any:
     if is_eager(inputs.q, inputs.k, inputs.v):
-        result = _run(inputs, options, out)
+        result = run_on_any_device(inputs, options, out)
     else:
         check_ranks(inputs)
         arguments = (*[None if tensor is None else tensor.detach() for tensor in inputs], *options)
@@ -32,7 +32,7 @@ def attend(inputs: Inputs, options: Options, out: Tensor | None) -> Any:
     return result if options.return_lse else result[0]
 
 
-def _run(inputs: Inputs, options: Options, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def run_on_any_device(inputs: Inputs, options: Options, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if inputs.q.is_cuda:
         result = run(inputs, options, out)
         if out is not None:
@@ -54,29 +54,29 @@ def _empty_results(q: Tensor, v: Tensor, with_lse: bool, out: Tensor | None = No
     return q.new_empty(out_shape, dtype=result_dtype(q, out)), lse
 
 
-def _unflatten(arguments: tuple[Any, ...]) -> tuple[Inputs, Options]:
+def unflatten(arguments: tuple[Any, ...]) -> tuple[Inputs, Options]:
     return Inputs(*arguments[:_COUNT]), Options(*arguments[_COUNT : _COUNT + len(Options._fields)])
 
 
 def _op(*arguments: Any, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    inputs, options = _unflatten(arguments)
-    result, lse = _run(inputs, options, out)
+    inputs, options = unflatten(arguments)
+    result, lse = run_on_any_device(inputs, options, out)
     return result, lse if lse is not None and options.return_lse else result.new_empty(0, dtype=torch.float32)
 
 
-def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    inputs, options = _unflatten(arguments)
+def fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    inputs, options = unflatten(arguments)
     return _empty_results(inputs.q, inputs.v, options.return_lse)
 
 
-_INPUTS = ", ".join(f"Tensor{'?' * (index >= 3)} {name}" for index, name in enumerate(Inputs._fields)) + (
+SIGNATURE = ", ".join(f"Tensor{'?' * (index >= 3)} {name}" for index, name in enumerate(Inputs._fields)) + (
     ", float? softmax_scale, SymInt left, SymInt right, SymInt attention_chunk, float softcap, int num_splits"
     ", int sm_margin, bool return_lse, int ver, SymInt? max_seqlen_q, SymInt? cache_seqlens"
 )
-define_op("attention", f"({_INPUTS}) -> (Tensor, Tensor)", _op, _fake)
+define_op("attention", f"({SIGNATURE}) -> (Tensor, Tensor)", _op, fake)
 define_op(
     "attention_out",
-    f"({_INPUTS}, Tensor(a!) out) -> Tensor",
+    f"({SIGNATURE}, Tensor(a!) out) -> Tensor",
     lambda *arguments: _op(*arguments, out=arguments[-1])[1],
-    lambda *arguments: _fake(*arguments)[1],
+    lambda *arguments: fake(*arguments)[1],
 )

@@ -9,7 +9,7 @@ from ...jit.program import Program
 from ...jit.target import Target
 from ...quant.formats import ceil_div
 from ..hardware import require_arithmetic
-from .operands import MERGE_OPERANDS
+from .operands import APPEND_OPERANDS, MERGE_OPERANDS
 from .problem import AttentionProblem, MergeProblem
 from .rule import decode_candidates, prefill_candidates
 from .tilings import Mma, Tcgen05, Tiling
@@ -17,7 +17,7 @@ from .tilings import Mma, Tcgen05, Tiling
 # The bands of calls, each of which has one kernel.
 DECODE = {rows: f"decode of {rows} rows" for rows in (16, 32)}
 PREFILL, UNMASKED, SPLIT = "prefill", "unmasked prefill", "split prefill"
-_MERGE_THREADS = 256
+_MERGE_THREADS, _APPEND_THREADS = 256, 128
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,18 @@ GATE = Gate("attention", ("sm_100a", "sm_103a"), _gated_sample)
 
 def programs(problem: AttentionProblem, target: Target) -> list[Program]:
     return [each for tiling in plan(problem, target).tilings() for each in tiling.variant(problem, target).programs]
+
+
+def append_program(problem: AttentionProblem, target: Target) -> Program:
+    """Layers with the same head dims and dtypes share it."""
+    params = {name: getattr(problem, name) for name in ("head_dim", "value_dim", "dtype", "fp8_kv")}
+    label = f"{problem.dtype}{'-fp8' * problem.fp8_kv}-d{problem.head_dim}x{problem.value_dim}"
+    template, arguments = "attention/append.cu.j2", (APPEND_OPERANDS,)
+    return Program("attention_append", label, template, params, target, arguments, _APPEND_THREADS, 0, target.has.pdl)
+
+
+def programs_with_append(problem: AttentionProblem, target: Target) -> list[Program]:
+    return [*programs(problem, target), append_program(problem, target)]
 
 
 def merge_programs(problem: MergeProblem, target: Target) -> list[Program]:

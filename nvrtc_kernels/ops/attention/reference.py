@@ -17,7 +17,7 @@ def attention_reference(inputs: Inputs, options: Options, sizes: Sizes, out: Ten
         rows = _tokens(b, inputs.cu_seqlens_q, inputs.seqused_q, sizes.most_queries)
         keys = _tokens(b, inputs.cu_seqlens_k, inputs.seqused_k, sizes.most_keys, paged=inputs.page_table is not None)
         k, v = (_gather(cache, b, keys, inputs) for cache in (inputs.k, inputs.v))
-        q_descale, k_descale, v_descale = (_descale(descale, b, kv_heads) for descale in inputs[9:12])
+        q_descale, k_descale, v_descale = (descale_of(descale, b, kv_heads) for descale in inputs[9:12])
         sequence = b if inputs.cu_seqlens_q is None else ...
         step = max(1, _MOST_SCORES // (q.shape[-2] * max(len(keys), 1)))
         for first in range(0, len(rows), step):
@@ -56,7 +56,7 @@ def _gather(cache: Tensor, b: int, keys: range, inputs: Inputs) -> Tensor:
     return cache[page, key % page_size].double()
 
 
-def _descale(descale: Tensor | None, b: int, kv_heads: int) -> Tensor | float:
+def descale_of(descale: Tensor | None, b: int, kv_heads: int) -> Tensor | float:
     if descale is None:
         return 1.0
     return float(descale.flatten()[0]) if is_uniform(descale) else descale[b].double().view(kv_heads, 1, 1, 1)

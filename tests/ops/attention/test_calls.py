@@ -176,7 +176,7 @@ def test_hints_and_unused_arguments_are_accepted(device, dtype):
 
 
 def bad_calls(q, k, table):
-    absent = ["k", "v", "rotary_cos", "cache_batch_idx", "cache_leftpad", "score_mod", "sfq", "rel_bias", "only_qv"]
+    absent = ["score_mod", "sfq", "rel_bias", "only_qv"]
     yield from (({name: q}, nk.UnsupportedError, f"argument {name}$") for name in absent)
     yield {"casual": True}, TypeError, "casual"
     yield {"q": q.float()}, TypeError, "q must have dtype"

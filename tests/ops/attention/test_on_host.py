@@ -8,6 +8,8 @@ import torch
 import nvrtc_kernels as nk
 from nvrtc_kernels.jit.target import gpu_target
 from nvrtc_kernels.ops.attention import merge, op, runner
+from nvrtc_kernels.ops.attention.append import op as append
+from nvrtc_kernels.ops.attention.append.runner import append_kernel, launch_append
 from nvrtc_kernels.ops.attention.problem import AttentionProblem
 from nvrtc_kernels.ops.attention.space import AttentionSpace
 from nvrtc_kernels.ops.attention.tilings import Mma, Wgmma
@@ -50,12 +52,14 @@ def forget_kernels():
     runner._calls.clear()
     for remembered in (runner._target, runner._is_admitted, runner._tuned, runner._load, merge.merge_kernel):
         remembered.cache_clear()
+    append_kernel.cache_clear()
 
 
 @contextlib.contextmanager
 def on_host(arch, folder, tiling=None, **options):
     with host_gpu(arch, folder, **options), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(op, "_run", runner.run)
+        patch.setattr(op, "run_on_any_device", runner.run)
+        patch.setattr(append, "_append", launch_append)
         patch.setattr(merge, "_run", merge.launch_merge)
         patch.setattr(runner, "SECTION_BYTES", 8000)
         if tiling:
