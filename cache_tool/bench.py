@@ -38,7 +38,7 @@ def bench(
         typer.Option(
             metavar="NAME",
             help="For moe: nemotron-3-super, qwen3-30b-a3b or deepseek-v3. Default: the first two. "
-            "For attention: prefill, long-prefill, decode or corners. Default: all.",
+            "For attention: prefill, long-prefill, decode, wide or corners. Default: all.",
         ),
     ] = None,
     shape: Annotated[

@@ -43,6 +43,7 @@ ATTENTION = {  # the heads that share their keys, and the call's traits
     "Prefill without a cache, FP8": (1, {"paged": False, "fp8": True}),
     "Latent decode with up to 16 heads on a rank": (16, {"absorbed": True}),
     "Latent decode with more heads": (32, {"absorbed": True}),
+    "Heads of 512, as in Gemma 4's global layers and DeepSeek V4": (8, {"head_dim": 512}),
 }
 
 

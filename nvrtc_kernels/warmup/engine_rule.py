@@ -5,6 +5,7 @@ judged by the portable kernels' times on Hopper.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from ..checkpoints.algorithms import Algorithm
 from ..quant.formats import FORMATS
@@ -14,6 +15,7 @@ STAYS = "stays with the engine"
 _TURING, _HOPPER = 75, 90
 _NATIVE_FROM = {"FP8": 89, "FP4": 100, "MXFP8": 100}  # the first capability with tensor cores for them
 _DECODE_ROWS, _LATENT_ROWS = 32, 16  # queries times the heads that share their keys
+_WIDEST_HEAD = 256
 
 
 def reason_in_name(name: str) -> str | None:
@@ -65,9 +67,11 @@ class Situation:
         return "ours, with FP8 activations" if self.input_format(algorithm) else "ours"
 
     def reason_to_leave_attention(
-        self, rows: int = 1, *, paged: bool = True, fp8: bool = False, absorbed: bool = False
+        self, rows: int = 1, *, paged: bool = True, fp8: bool = False, absorbed: bool = False, head_dim: int = 128
     ) -> str | None:
         """`rows` is the most queries of a sequence, times the heads that share their keys."""
+        if head_dim > _WIDEST_HEAD:
+            return f"its heads are wider than {_WIDEST_HEAD}, and we have measured no win over the engine there"
         if fp8 and not paged:
             return "it is FP8 prefill without a cache, which FlashAttention multiplies natively"
         if self.capability > _HOPPER and self.capability // 10 != 12:
@@ -82,7 +86,7 @@ class Situation:
             return "FlashAttention-3 is faster in prefill over a paged cache"
         return None
 
-    def attention_answer(self, group: int, **traits: bool) -> str:
+    def attention_answer(self, group: int, **traits: Any) -> str:
         """`group` heads share their keys."""
         if self.capability == _TURING:
             return f"{STAYS}: the engine does not call FlashAttention on this GPU"

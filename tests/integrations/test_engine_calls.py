@@ -343,7 +343,7 @@ def test_latent_prefill_over_a_chunk_of_keys(ours, device, mode, dtype):
         ({"cp_world_size": 2}, "cp_world_size"),
         ({"next_year_s_option": True}, "it sets next_year_s_option"),
         ({"out": torch.zeros(5, 4, 64)}, "out must have dtype"),
-        (dict.fromkeys("qkv", torch.zeros(5, 4, 512, dtype=torch.bfloat16)), "head_dim must be"),
+        (dict.fromkeys("qkv", torch.zeros(5, 4, 512, dtype=torch.bfloat16)), "wider than 256"),
         (dict.fromkeys("qkv", torch.zeros(5, 4, 64).to(FP8)), "FP8 prefill"),
     ],
     ids=["alibi", "context parallel", "unknown", "fp32 output", "wide heads", "unpaged fp8"],

@@ -74,6 +74,24 @@ def test_prompts_and_steps(model_type, cache, device):
         assert_agree(models, run)
 
 
+def test_gemma_4_with_its_global_heads_of_512(device, dtype):
+    if dtype != torch.bfloat16:
+        pytest.skip("Turing has too little shared memory")
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
+    model = tiny("gemma4_text", torch.float16, global_head_dim=512, hidden_size_per_layer_input=0, **layers)
+    for name, parameter in model.named_parameters():
+        if name.endswith("q_norm.weight"):  # its scores have no scale of their own
+            parameter.data.fill_(len(parameter) ** -0.5)
+    assert model.model.layers[1].self_attn.head_dim == 512
+    ids = torch.randint(64, (2, 12))
+
+    def run(model):
+        past = transformers.DynamicCache(config=model.config)
+        return torch.cat([model(step.to(model.device), past_key_values=past).logits for step in ids.split(11, 1)], 1)
+
+    assert_agree(trio(model, device), run)
+
+
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
 def test_sequences_packed_into_rows_do_not_see_each_other(model_type, device):
     positions = torch.tensor([[*range(7), *range(3), *range(2)], [*range(12)]])

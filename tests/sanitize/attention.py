@@ -7,6 +7,7 @@ LAYERS = [
     ({"dims": (64, 64), "layout": 1, "options": {"window_size": (200, 0), "ver": 3}}, [PREFILL, DECODE]),
     ({"dims": (128, 128), "layout": "cache", "fp8": True}, [PREFILL, DECODE]),
     ({"dims": (64, 512), "layout": 1, "absorbed": True}, [DECODE]),
+    ({"dims": (512, 512), "layout": 16}, [([70, 1], [70, 40]), DECODE]),
 ]
 SM100_LAYER = {"dims": (64, 128), "layout": 64, "options": {"causal": True, "num_splits": 1}}
 

@@ -75,6 +75,7 @@ def _traits(tensors: tuple[Tensor, ...], given: dict[str, Any]) -> dict[str, Any
         "paged": given.get("block_table", given.get("page_table")) is not None,
         "fp8": k.dtype == FP8,
         "absorbed": given.get("q_v", given.get("qv")) is not None,
+        "head_dim": q.shape[-1],
     }
 
 
@@ -103,7 +104,7 @@ def load(
     """Loads a layer's kernels. Returns whether it has any."""
     what = "attention with {}/{} heads of {}/{}".format(*sizes) + f" and pages of {page_size}" * bool(page_size)
     rule = _situation(engine).reason_to_leave_attention
-    if reason := rule(sizes[0] // sizes[1], paged=page_size > 0, absorbed=absorbed):
+    if reason := rule(sizes[0] // sizes[1], paged=page_size > 0, absorbed=absorbed, head_dim=sizes[2]):
         engine.keeps(what, reason)
         return False
     try:

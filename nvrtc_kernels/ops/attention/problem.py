@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from ...quant.formats import check_dtype, check_flag
 
 MAX_HEADS = 4096
-MAX_HEAD_DIM = 256
-MAX_VALUE_DIM = 512
+MAX_HEAD_DIM = 512
 MAX_LENGTH = 2**29  # of one sequence's keys, and of its queries times the heads that share a KV head
 # All multiples of one of these share their kernels. Engines choose such pages, or pages of 1.
 PAGE_CLASSES = (64, 16)
@@ -42,7 +41,7 @@ class AttentionProblem:
             raise ValueError(f"the {self.heads} query heads are not a multiple of the {self.kv_heads} KV heads")
         step, note = (16, " of an FP8 cache") if self.fp8_kv else (8, "")
         _check_integer(f"head_dim{note}", self.head_dim, step, MAX_HEAD_DIM, step)
-        _check_integer(f"V's head_dim{note}", self.value_dim, step, MAX_VALUE_DIM, step)
+        _check_integer(f"V's head_dim{note}", self.value_dim, step, MAX_HEAD_DIM, step)
         _check_integer("page_size", self.page_size, 0, MAX_LENGTH)
         _check_integer("ver", self.ver, 3, 4)
         check_dtype(self.dtype)
@@ -51,6 +50,11 @@ class AttentionProblem:
     def heads_per_kv(self) -> int:
         """Query heads per KV head: the ratio of grouped-query attention."""
         return self.heads // self.kv_heads
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a head has more columns than one warp's or warpgroup's registers hold."""
+        return self.absorbed or max(self.head_dim, self.value_dim) > 256
 
     @property
     def page_class(self) -> int:
@@ -73,5 +77,5 @@ class MergeProblem:
     dtype: str = "bf16"
 
     def __post_init__(self) -> None:
-        _check_integer("head_dim", self.value_dim, 8, MAX_VALUE_DIM, 8)
+        _check_integer("head_dim", self.value_dim, 8, MAX_HEAD_DIM, 8)
         check_dtype(self.dtype)

@@ -26,7 +26,7 @@ def decode_candidates(problem: AttentionProblem, target: Target, rows: int) -> l
 
 
 def prefill_candidates(problem: AttentionProblem, target: Target, masked: bool) -> list[Mma] | list[Wgmma]:
-    if target.has.wgmma and not problem.absorbed and problem.value_dim <= 256:
+    if target.has.wgmma and not problem.is_wide:
         return _wgmma_prefill(problem, target, masked)
     # Without cp.async, the copies in flight take registers that the accumulators would otherwise have.
     slices = _slices(problem, 256 if target.has.cp_async else 128)
@@ -67,4 +67,4 @@ def _no_room(problem: AttentionProblem, target: Target) -> UnsupportedError:
 
 def _slices(problem: AttentionProblem, most_columns: int) -> int:
     """Among how many warps the head dims are cut, so that each one's accumulators fit its registers."""
-    return 4 if problem.absorbed or problem.value_dim > 256 else 2 if problem.value_dim > most_columns else 1
+    return 4 if problem.is_wide else 2 if problem.value_dim > most_columns else 1

@@ -91,6 +91,23 @@ class Workload:
                 1, 2
             )
 
+    def efficient(self) -> Contender:
+        """torch's backend for wide heads. It has no groups of heads: decode gives it a group as queries of one head,
+        and prefill gives it copies of K and V, which are not timed."""
+        case, group = self.case, self.case.heads // self.case.kv_heads
+        q, k, v = (tensor.transpose(1, 2) for tensor in (self.q, self.k, self.v))
+        if case.queries:
+            q = q.reshape(len(q), case.kv_heads, group, case.head_dim)
+        else:
+            k, v = (tensor.repeat_interleave(group, 1) for tensor in (k, v))
+
+        def call() -> Tensor:
+            with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+                out = scaled_dot_product_attention(q, k, v, is_causal=case.causal and not case.queries)
+            return out.flatten(1, 2)[:, None] if case.queries else out.transpose(1, 2)
+
+        return call
+
     def peers(self) -> dict[str, Contender]:
         """Those that are installed and take this case."""
         peers = {}
@@ -100,6 +117,7 @@ class Workload:
         if self.starts is None and self.case.queries <= 1 and not (self.case.absorbed or self.case.fp8):
             peers["cudnn"] = partial(self.sdpa, SDPBackend.CUDNN_ATTENTION)
             peers["fa2"] = partial(self.sdpa, SDPBackend.FLASH_ATTENTION)
+            peers |= {"efficient": self.efficient()} if self.case.head_dim > 256 else {}
         return {name: call for name, call in peers.items() if _works(call)}
 
     def error(self, out: Tensor) -> float:

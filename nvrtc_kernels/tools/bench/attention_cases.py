@@ -53,6 +53,12 @@ CASES = {
         Case((8192,) * 32, 32, 8, 128, 128, queries=1, fp8=True, page_sizes=_PAGES),
         Case((4096,) * 64, 16, 1, 64, 512, queries=1, absorbed=True, page_sizes=_PAGES),
     ],
+    "wide": [  # Gemma 4's global layers
+        Case((2048,), 32, 4, 512, 512, page_sizes=(16,)),
+        Case((8192,), 32, 4, 512, 512),
+        Case((32768,), 32, 4, 512, 512, queries=1, page_sizes=(16,)),
+        Case((4096,) * 32, 32, 4, 512, 512, queries=1, page_sizes=(16,)),
+    ],
     "corners": [
         Case((256,) * 16, 32, 8, 128, 128),
         Case((4096,) * 32, 128, 1, 64, 512, queries=1, absorbed=True),

@@ -41,6 +41,7 @@ CASES = {
         ([1, 2], [150, 20]),
         {"heads": (32, 1), "dims": (16, 128), "layout": 48, "absorbed": True, **FP16},
     ),
+    "wide": ("sm_80", Mma(1, 2, 1, 4, 16, 2, 1, False), ([9, 1], [20, 3]), {"heads": (2, 1), "dims": (504, 264)}),
     "tma": ("sm_90a", Wgmma(2, 16), PREFILL, {"heads": (10, 2), "dims": (72, 24), "sinks": torch.float32}),
     "paged-tma": ("sm_90a", Wgmma(3, 32, 3), PREFILL, {"dims": (16, 72), "layout": 8, "spread": 4, **FP16}),
     "gather": ("sm_90a", Wgmma(2, 112, split=True), DECODE, {"heads": (3, 1), "dims": (24, 16), "layout": 1}),

@@ -25,6 +25,7 @@ LAYERS = {
     "absorbed": {"heads": 16, "kv_heads": 1, "head_dim": 64, "value_dim": 512, "page_size": 1, "absorbed": True},
     "qwen": {"heads": 24, "kv_heads": 4, "head_dim": 256, "value_dim": 256, "page_size": 1, "fp8_kv": True},
     "gpt-oss": {"heads": 64, "kv_heads": 8, "head_dim": 64, "value_dim": 64, "page_size": 64, "ver": 3},
+    "gemma": {"heads": 32, "kv_heads": 4, "head_dim": 512, "value_dim": 512, "page_size": 16},
 }
 
 
@@ -49,7 +50,9 @@ def test_every_call_gets_one_of_a_few_kernels_that_prewarm_builds(problem, gpu, 
 
 @pytest.mark.parametrize(
     ("gpu", "layer"),
-    [(gpu, layer) for gpu in ("h100", "t4") for layer in LAYERS if EVERY_PAIR or gpu == "h100" or layer != "gpt-oss"]
+    [("h100", layer) for layer in LAYERS]
+    + [("t4", layer) for layer in LAYERS if layer != "gemma" and (EVERY_PAIR or layer != "gpt-oss")]
+    + [("rtx3090", "gemma")]
     + [("a100", "llama"), ("a100", "qwen"), ("l40s", "absorbed"), ("b200", "deepseek"), ("rtx5090", "gpt-oss")],
 )
 def test_plans_build_well(gpu, layer):
@@ -74,7 +77,8 @@ def test_explain_says_which_kernel_or_why_none():
     assert "never ran" in nk.explain_attention(32, 8, 128, gpu="a100").tested
     for call, reason in [
         (nk.explain_attention(32, 8, 128, gpu="t4"), "use fp16"),
-        (nk.explain_attention(32, 8, 264, gpu="h100"), "from 8 to 256"),
+        (nk.explain_attention(32, 8, 520, gpu="h100"), "from 8 to 512"),
+        (nk.explain_attention(32, 8, 512, dtype="fp16", gpu="t4"), "does not fit the shared memory"),
         (nk.explain_attention(32, 8, 72, fp8_kv=True, gpu="h100"), "multiple of 16"),
     ]:
         assert not call and reason in call.reason

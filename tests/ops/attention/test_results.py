@@ -49,6 +49,18 @@ def test_head_dims(dims, device, dtype):
         Case(*lengths, (7, 1), dims, "cache", dtype, device, {"causal": True}).verify()
 
 
+@pytest.mark.parametrize(
+    ("dims", "layout", "fp8"),
+    [((512, 512), 16, False), ((512, 512), 1, True), ((512, 512), "packed", False), ((264, 40), "cache", False)],
+    ids=str,
+)
+def test_heads_wider_than_256(dims, layout, fp8, device, dtype):
+    if dtype != torch.bfloat16:
+        pytest.skip("Turing has too little shared memory")
+    for lengths in (RAGGED, DECODE, ([3, 4], [300, 90]), ([40], [3000])):
+        Case(*lengths, (8, 1), dims, layout, dtype, device, {"causal": True, "num_splits": 0}, fp8=fp8).verify()
+
+
 @pytest.mark.parametrize("layout", ["cache", 1, 3, 16, 24, 48, 192])
 def test_caches(layout, device, each_dtype):
     for lengths, mask in product((RAGGED, DECODE, ([5, 8], [300, 90]), ([40], [3000])), ({"causal": True}, {})):
