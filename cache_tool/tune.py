@@ -54,7 +54,7 @@ def tune(
 ) -> None:
     """Time a model's candidate kernels on this GPU, and store the fastest.
 
-    This verb has never run on a GPU: it has only been tested on a CPU.
+    Of all GPUs, this verb has run only on Hopper.
     """
     served = format, input_format, dtype, ops, batch_invariant, page_size, kv_dtype or (["auto"] if model else None)
     asked, seconds = layers.Layers(model, shape, spec, tp, expert_parallel, *served), parse_duration(budget)
