@@ -11,6 +11,7 @@ import typer
 from nvrtc_kernels.ops.gemm.plan import MAX_ROWS
 from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.mm_fp4.problem import MmFp4Problem
+from nvrtc_kernels.ops.rowwise.plan import NormProblem
 from nvrtc_kernels.quant.formats import dtype_name
 
 from .text import AsJson, check_plot, parse_shape, print_json, print_table, split_commas
@@ -18,11 +19,13 @@ from .text import AsJson, check_plot, parse_shape, print_json, print_table, spli
 T = TypeVar("T")
 _QWEN_SHAPES = ["34816x5120", "5120x17408", "248320x5120"]
 _DEFAULT_ROWS = {"linear": "1,9,16", "moe": "1,16,256,4096", "attention": "1", "mm_fp4": "1,9,16"}
+_DEFAULT_ROWS["rms_norm"] = _DEFAULT_ROWS["moe"]
 _FLAGS = {
     "linear": ("--shape", "--format", "--input-format", "--rows", "--batch-invariant", "--interleaved", "--plot"),
     "moe": ("--case", "--format", "--input-format", "--rows", "--batch-invariant", "--interleaved"),
     "attention": ("--case",),
     "mm_fp4": ("--shape", "--rows", "--batch-invariant", "--interleaved"),
+    "rms_norm": ("--width", "--rows"),
 }
 _TITLES = {
     "interleaved_us": "\nWith a torch kernel after each call, included",
@@ -32,7 +35,7 @@ Labelled = tuple[dict[str, object], Any]  # a table row's first columns, and its
 
 
 def bench(
-    op: Annotated[str, typer.Option(metavar="NAME", help="linear, moe, attention or mm_fp4.")] = "linear",
+    op: Annotated[str, typer.Option(metavar="NAME", help="linear, moe, attention, mm_fp4 or rms_norm.")] = "linear",
     case: Annotated[
         list[str] | None,
         typer.Option(
@@ -44,6 +47,9 @@ def bench(
     shape: Annotated[
         list[str] | None,
         typer.Option(metavar="NxK", help="A linear layer. Repeatable. Default: Qwen3.8-27B's NVFP4 layers."),
+    ] = None,
+    width: Annotated[
+        list[int] | None, typer.Option(metavar="K", help="A norm's width. Repeatable. Default: 4096.")
     ] = None,
     format: Annotated[
         list[str] | None,
@@ -57,7 +63,7 @@ def bench(
         str | None,
         typer.Option(
             metavar="COUNTS",
-            help="Numbers of rows or tokens, separated by commas. Default: 1,9,16; for moe 1,16,256,4096.",
+            help="Numbers of rows or tokens, separated by commas. Default: 1,9,16; for moe and rms_norm 1,16,256,4096.",
         ),
     ] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Time our batch-invariant calls.")] = False,
@@ -73,7 +79,7 @@ def bench(
     """Check and time an op, beside the read floor and the installed peers."""
     op = _pick("--op", [op], {name: name for name in _FLAGS})[0]
     given = {"--case": case, "--shape": shape, "--format": format, "--input-format": input_format, "--rows": rows}
-    given_too = {"--plot": plot, "--batch-invariant": batch_invariant, "--interleaved": interleaved}
+    given_too = {"--width": width, "--plot": plot, "--batch-invariant": batch_invariant, "--interleaved": interleaved}
     for flag, value in (given | given_too).items():
         if value and flag not in _FLAGS[op]:
             raise ValueError(f"{flag} does not apply to --op {op}")
@@ -88,6 +94,8 @@ def bench(
         pending = _attention(split_commas(case), dtype_name(dtype), host)
     elif op == "moe":
         pending = _moe(split_commas(case), formats, fields, counts, options)
+    elif op == "rms_norm":
+        pending = _rms_norm([NormProblem(k, dtype_name(dtype)) for k in width or [4096]], counts, host)
     elif op == "mm_fp4":
         pending = _mm_fp4(split_commas(shape), dtype_name(dtype), batch_invariant, counts, options)
     else:
@@ -134,6 +142,12 @@ def _mm_fp4(
 
     cells = (cell for problem in problems for cell in measure(problem, rows, **options))
     return (({"N x K": f"{cell.n} x {cell.k}", "M": cell.rows}, cell) for cell in cells)
+
+
+def _rms_norm(problems: list[NormProblem], rows: list[int], host: bool) -> Iterable[Labelled]:
+    from nvrtc_kernels.tools.bench.rms_norm import measure
+
+    return (({"K": cell.k, "M": cell.rows}, cell) for problem in problems for cell in measure(problem, rows, host))
 
 
 def _moe(

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .ops.mm_fp4.quantize import fp4_quantize as fp4_quantize
     from .ops.moe.op import moe as moe
     from .ops.preload import preload as preload
+    from .ops.rowwise.op import rms_norm as rms_norm
     from .quant.packed import PackedWeight as PackedWeight
     from .quant.packed import dequantize as dequantize
     from .quant.packed import pack_weight as pack_weight
@@ -59,6 +60,7 @@ _HOMES = {
     "mm_fp4": ".ops.mm_fp4.op",
     "fp4_quantize": ".ops.mm_fp4.quantize",
     "moe": ".ops.moe.op",
+    "rms_norm": ".ops.rowwise.op",
     "PackedWeight": ".quant.packed",
     "dequantize": ".quant.packed",
     "pack_weight": ".quant.packed",

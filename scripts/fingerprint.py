@@ -46,6 +46,7 @@ from nvrtc_kernels.ops.mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from nvrtc_kernels.ops.moe import runner as moe
 from nvrtc_kernels.ops.moe.problem import MoeProblem
 from nvrtc_kernels.ops.registry import OPS
+from nvrtc_kernels.ops.rowwise.plan import NormProblem
 from nvrtc_kernels.quant.formats import FORMATS
 from nvrtc_kernels.quant.packed import TORCH_DTYPES
 from nvrtc_kernels.warmup.prewarm import model_listing
@@ -92,6 +93,7 @@ def compiled_requests() -> Iterator[Request]:
         for n, k in (34816, 5120), (5120, 17408), (1352, 656):
             yield "mm_fp4", MmFp4Problem(n, k, dtype), gpu
         yield "fp4_quantize", QuantizeProblem(656, dtype), gpu
+        yield "rms_norm", NormProblem(5120, dtype), gpu
         yield "merge_state", MergeProblem(128, dtype), gpu
         layer = AttentionProblem(32, 8, 128, 128, dtype, page_size=16)
         layers = [layer, AttentionProblem(16, 1, 64, 512, dtype, True, 1, absorbed=True, ver=3)]

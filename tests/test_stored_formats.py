@@ -44,10 +44,10 @@ def test_spec_format_1(empty_cache):
 
 
 def test_spec_format_1_of_every_op(empty_cache):
-    path = STORED / "spec-1-every-op.jsonl"
-    requests = read_spec(str(path))
+    text = "".join((STORED / f"spec-1-{name}.jsonl").read_text() for name in ("every-op", "rms-norm"))
+    requests = read_spec(text)
     assert [request.op for request in requests] == list(OPS)
-    for request, line in zip(requests, path.read_text().splitlines(), strict=True):
+    for request, line in zip(requests, text.splitlines(), strict=True):
         written, stored = json.loads(request.to_json()), json.loads(line)
         assert written["target"] == stored["target"] and written["problem"].items() >= stored["problem"].items()
         assert OPS[request.op].programs(request.problem, request.target)

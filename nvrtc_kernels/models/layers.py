@@ -57,6 +57,7 @@ class Listing:
     algorithms: dict[Layer, dict[Algorithm, None]] = field(default_factory=dict)  # that each shape's layers have
     experts: dict[Experts, Layer] = field(default_factory=dict)  # the layers of the op "moe", paired; with the first
     attention: dict[Attention, set[str]] = field(default_factory=dict)
+    norms: dict[str, object] = field(default_factory=dict)  # each one's width, unchecked, by its key in the config
     fp8_kv: bool = False  # whether the checkpoint was made for an FP8 KV cache
     fp16: bool = False  # whether its own dtype is that
     top_k: object = None  # the config's num_experts_per_tok, unchecked

@@ -20,6 +20,7 @@ from .mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from .moe import plan as moe
 from .moe.problem import MoeProblem
 from .moe.space import MoeSpace
+from .rowwise import plan as rowwise
 from .tuning import Space, Tuned, look_up
 
 
@@ -55,4 +56,5 @@ OPS = {
     "mm_fp4": Op(MmFp4Problem, mm_fp4.programs),
     "fp4_quantize": Op(QuantizeProblem, mm_fp4.quantize_programs, follows_tma_gate=True),
     "custom": Op(custom.CustomProblem, custom.programs),
+    "rms_norm": Op(rowwise.NormProblem, rowwise.programs, follows_tma_gate=True),
 }

@@ -24,7 +24,7 @@ from ..ops.registry import OPS
 from ..quant.formats import get_format
 from . import answers
 from .engine_rule import STAYS
-from .problems import Serving, attention_problems, caches_of, fp4_problems, weight_problems
+from .problems import Serving, attention_problems, caches_of, fp4_problems, norm_problems, weight_problems
 from .tuned import Tunings
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 MAX_TP = 1024
+_NORM_WIDTHS = ("hidden_size", "head_dim", "global_head_dim", "q_lora_rank", "kv_lora_rank")
 _COMPANIONS = {"attention": "merge_state", "mm_fp4": "fp4_quantize"}
 
 
@@ -116,6 +117,10 @@ class Job:
                 self._note(f"{name} weights take no FP8 activations, so they get only their 16-bit kernels")
         for experts in listing.experts:
             add("moe", ["experts"], partial(weight_problems, experts, serving))
+        for key, width in listing.norms.items() if "rms_norm" in ops else ():  # no integration calls it unasked
+            if not add("rms_norm", [key], partial(norm_problems, width, serving)):
+                gpus = [target.name for target in targets]
+                self.report.shapes.append({"op": "rms_norm", "k": width, "layers": [key], "gpus": gpus})
         for attention, names in listing.attention.items():
             for page_size, fp8 in caches_of(attention, serving, listing.fp8_kv):
                 refused = add("attention", names, partial(attention_problems, attention, page_size, fp8, serving))
@@ -212,10 +217,11 @@ def model_listing(
     if bad := [tp for tp in tps if type(tp) is not int or not 1 <= tp <= MAX_TP]:
         raise ValueError(f"tp must be an integer from 1 to {MAX_TP}, not {bad[0]!r}")
     source, sizes = find_source(model), dict.fromkeys(tps or [1])
-    only_attention = ops and {*ops} <= {"attention", "merge_state"}
-    listing = Listing() if only_attention else list_layers(source, sizes, expert_parallel, format)
+    needs_no_weights = ops and {*ops} <= {"attention", "merge_state", "rms_norm"}
+    listing = Listing() if needs_no_weights else list_layers(source, sizes, expert_parallel, format)
     add_attention(listing, source, sizes)
     listing.fp16 = "float16" in (source.text_config.get("dtype"), source.text_config.get("torch_dtype"))
+    listing.norms = {key: width for key in _NORM_WIDTHS if (width := source.text_config.get(key))}
     listing.top_k = source.text_config.get("num_experts_per_tok")
     return listing
 

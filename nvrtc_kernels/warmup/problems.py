@@ -13,6 +13,7 @@ from ..ops.attention.problem import MAX_LENGTH, PAGE_CLASSES, AttentionProblem, 
 from ..ops.gemm.problem import LinearProblem
 from ..ops.mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from ..ops.moe.problem import MoeProblem
+from ..ops.rowwise.plan import NormProblem
 from ..quant.formats import Format, dtype_name, get_format
 from ..quant.inputs import FP8, check_input_format
 from .engine_rule import Situation
@@ -79,6 +80,10 @@ def fp4_problems(layer: Layer, serving: Serving, target: Target) -> Iterator[tup
     for dtype, invariant in product(serving.dtypes_for(target), {False, serving.batch_invariant}):
         yield "mm_fp4", MmFp4Problem(layer.n, layer.k, dtype, invariant)
         yield "fp4_quantize", QuantizeProblem(layer.k, dtype)
+
+
+def norm_problems(width: Any, serving: Serving, target: Target) -> Iterator[tuple[str, Any]]:
+    return (("rms_norm", NormProblem(width, dtype)) for dtype in serving.dtypes_for(target))
 
 
 def caches_of(layer: Attention, serving: Serving, fp8_kv: bool) -> list[tuple[int, bool]]:

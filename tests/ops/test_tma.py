@@ -28,6 +28,7 @@ from nvrtc_kernels.ops.moe.plan import Plan
 from nvrtc_kernels.ops.moe.problem import MoeProblem
 from nvrtc_kernels.ops.moe.tilings import Tiled
 from nvrtc_kernels.ops.registry import OPS
+from nvrtc_kernels.ops.rowwise.plan import NormProblem
 from nvrtc_kernels.tools.tuning.run import spaces_of
 from nvrtc_kernels.warmup.spec import read_spec
 from tests.command.test_command import command
@@ -62,7 +63,7 @@ def test_plans_fit_and_small_calls_share_a_split_of_k(layer, experts, plain, row
 def test_every_kernel_that_is_launched_with_pdl_waits(gpu):
     requests = read_spec((STORED / "spec-1-every-op.jsonl").read_text())
     problems = [(each.op, each.problem) for each in requests]
-    problems += [("linear", LinearProblem(4096, 4096, "fp8", input_format="fp8"))]
+    problems += [("rms_norm", NormProblem(4096)), ("linear", LinearProblem(4096, 4096, "fp8", input_format="fp8"))]
     problems += [("moe", MoeProblem(8, 512, 256, "fp8_block", "fp8_block", input_format="fp8"))]
     early = [each for op, problem in problems for each in OPS[op].all_programs(problem, gpu_target(gpu)) if each.pdl]
     assert len({each.name for each in early}) >= 6

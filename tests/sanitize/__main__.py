@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-OPS = ("linear", "mm_fp4", "moe", "attention")
+OPS = ("linear", "mm_fp4", "moe", "attention", "rms_norm")
 TOOLS = ("memcheck", "racecheck", "synccheck")
 STAND_INS = "from tests.sanitize import use_stand_ins; use_stand_ins(); "
 

@@ -71,6 +71,7 @@ def host_gpu(arch, folder, *, sms=2, edit=lambda source: source):
         patch.setattr(torch.Tensor, "data_ptr", note_address)
         patch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=0))
         patch.setattr(driver, "device_target", lambda device: Target(arch, sms, SHARED_BYTES[arch]))
+        patch.setattr(driver, "device_name", lambda device: "the host harness")
         patch.setattr(tensor_map, "encode", encode_map)
         patch.setattr(tensor_map, "_within", lambda _, encoded: encoded)  # the stand-in's maps have other bits
         patch.setattr(Kernel, "__init__", load)

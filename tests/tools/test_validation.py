@@ -159,8 +159,7 @@ def test_a_comparison_fails_on_any_wrong_or_changing_element():
     assert "changes" in fault(lambda x: x * (1 + 1e-3 * torch.rand(())))
 
 
-def test_calls_take_the_portable_path_and_say_so_once(monkeypatch, tmp_path):
-    monkeypatch.setattr(driver, "device_name", lambda index: "NVIDIA B200")
+def test_calls_take_the_portable_path_and_say_so_once(tmp_path):
     cases = [Case([n], [20], (1, 1), options={"num_splits": 1}) for n in (3, 4)]
     with on_host("sm_100a", tmp_path), warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")

@@ -33,7 +33,7 @@ def answers(tmp_path):
         (MOE | {"hidden_act": "situ"}, "h100", "moe", f"{STAYS}nk.moe cannot run"),
         (FP8, "t4", "attention", f"{STAYS}the engine does not call FlashAttention"),
         (FP8, "h100", "attention", "ours in decode; the rest stays"),
-        (DEEPSEEK_V4, "h100", "attention", f"{STAYS}head_dim"),
+        (DEEPSEEK_V4, "h100", "attention", f"{STAYS}its heads are wider"),
     ],
 )
 def test_each_kind_of_layer_gets_its_answer(config, gpu, op, start, answers):

@@ -1,4 +1,4 @@
-"""When linear layers, experts and quantisers on Blackwell use the TMA, clusters and PDL that they use on Hopper."""
+"""When linear layers, experts and row-wise kernels on Blackwell use TMA, clusters and PDL, as on Hopper."""
 
 from collections.abc import Callable
 from dataclasses import astuple

@@ -1,4 +1,4 @@
-"""Blackwell's linear layers, experts and quantisers with TMA, clusters and PDL, against the same without them."""
+"""Blackwell's linear layers, experts and row-wise kernels with TMA, clusters and PDL, against the same without them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
@@ -19,6 +19,7 @@ from ...ops.mm_fp4.problem import QuantizeProblem
 from ...ops.mm_fp4.runner import Quantizer
 from ...ops.moe.problem import MoeProblem
 from ...ops.moe.runner import Runner as MoeRunner
+from ...ops.rowwise.runner import launch_norm
 from ...quant.inputs import FP8
 from ..bench import contenders, moe_contenders
 from .comparison import Comparison
@@ -53,6 +54,8 @@ def compare(device: int) -> Iterator[Comparison]:
     quantizers = (Quantizer(QuantizeProblem(672), device, target) for target in targets)
     native, portable = (lambda each=each: torch.cat(each.run(x, None, False, False), 1) for each in quantizers)
     yield Comparison("fp4_quantize", native, portable, 0)
+    native, portable = (partial(_norm_twice, x, target) for target in targets)
+    yield Comparison("rms_norm", native, portable, 0)
 
     for format in CHECKED_EXPERTS:
         yield from _experts(MoeProblem(24, 640, 384, format, format), (1, 7, 30, 300), targets, timed=False)
@@ -78,6 +81,11 @@ def _layer_twice(
         runner.resolve(rows, tiling)
     native, portable = (partial(twice, runner) for runner in runners)
     return Comparison(f"{problem.label}, M = {rows}", native, portable, _ROUNDING)
+
+
+def _norm_twice(x: Tensor, target: Target) -> Tensor:
+    y, total = launch_norm(x, x[0], 1e-6, x.flip(0), 1, target)
+    return torch.cat(launch_norm(y, x[1], 1e-6, total, 0, target))
 
 
 def _timed_layer(problem: LinearProblem, targets: list[Target]) -> Iterator[Comparison]:
