@@ -111,9 +111,13 @@ ENGINE_STAGES: list[Stage] = [
     ({}, {"vllm machine": partial(machine, "vllm")}),
     *(({}, {f"vllm {name}": script("in_vllm", "measure", name)}) for name in MODELS),
 ]
+TUNING_STAGES: list[Stage] = [
+    ({}, {"tuning machine": machine}),
+    ({}, {"tuning": script("tuning_quality", "measure"), "tuned model": script("tuning_quality", "whole_model")}),
+]
 # Each run records its machine, so one can be repeated without the other.
 RUNS = {"main": MAIN_STAGES, "linear": LINEAR_STAGES, "fp8": FP8_STAGES, "integers": INTEGER_STAGES}
-RUNS["vllm"] = ENGINE_STAGES
+RUNS |= {"vllm": ENGINE_STAGES, "tuning": TUNING_STAGES}
 
 
 def write(path: Path, results: dict[str, object]) -> None:

@@ -289,6 +289,21 @@ def host(r: Results) -> str:
     return table("What | Figure", rows)
 
 
+def tuning(r: Results) -> str:
+    keys = "rule", "tuned", "scrambled", "worst loss"
+    rows = [
+        (arch, found["layers"], *(f"{found[key]:.3f}" for key in keys), f"{found['best gain']:.2f}{X}")
+        for arch, found in r["tuning"].items()
+    ]
+    header = "Planned for | Layers | The rule | Tuned | Tuned from scrambled estimates | Tuned over the rule, at worst"
+    model = r["tuned model"]
+    return (
+        f"{machine(r['tuning machine'])}\n\n{table(f'{header} | Best gain', rows)}\n\n"
+        f"Tuning Llama-3.1-8B's {model['layers']} layers in NVFP4 takes {model['seconds']:.0f} s. Its timed calls gain "
+        f"{model['mean gain']:.2f}{X} in the geometric mean, and at most {model['best gain']:.2f}{X}."
+    )
+
+
 BLOCKS: dict[str, Callable[[Results], str]] = {
     "machine": lambda r: machine(r["machine"]),
     "headlines": headlines,
@@ -320,6 +335,7 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "decode step": decode_step,
     "model": model,
     "first results": first_results,
+    "tuning": tuning,
     "host": host,
 }
 

@@ -11,6 +11,7 @@ import math
 import multiprocessing
 import os
 import random
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import geometric_mean
+from time import monotonic
 from typing import IO, Any
 from unittest.mock import patch
 
@@ -110,7 +112,7 @@ class TakingTurns:
             fcntl.flock(self.lock, fcntl.LOCK_UN)
 
 
-def measure_layers(arch: str, seeds: range, folder: str) -> list[Ratios]:
+def measure_layers(arch: str, seeds: range, folder: str) -> list[list[Ratios]]:
     os.environ["NVRTC_KERNELS_ARCH"] = arch
     target, ratios = this_gpu(), []
     with started_worker() as worker, Path(folder, "gpu").open("w") as lock:
@@ -124,14 +126,19 @@ def measure_layers(arch: str, seeds: range, folder: str) -> list[Ratios]:
             found = list(compare(space, [rows], seed, meter))
             line = {"arch": target.arch, "layer": space.problem.label, "rows": rows, "dropped": meter.dropped}
             print(json.dumps(line | {"ratios": found}), file=sys.stderr, flush=True)
-            ratios += found
+            ratios.append(found)
     return ratios
 
 
-def summary(ratios: list[Ratios]) -> dict[str, float]:
+def summary(layers: list[list[Ratios]]) -> dict[str, float]:
+    ratios = [band for layer in layers for band in layer]
     *columns, worst = zip(*ratios, strict=True)
     means = {name: geometric_mean(column) for name, column in zip(COLUMNS, columns, strict=True)}
-    return means | {"best gain": max(rule / tuned for rule, tuned, *_ in ratios), "worst loss": max(worst)}
+    return means | {
+        "layers": len(layers),
+        "best gain": max(rule / tuned for rule, tuned, *_ in ratios),
+        "worst loss": max(worst),
+    }
 
 
 def measure(layers: int = 20, archs: Sequence[str] = ARCHS, jobs: int = 4) -> dict[str, dict[str, float]]:
@@ -141,6 +148,19 @@ def measure(layers: int = 20, archs: Sequence[str] = ARCHS, jobs: int = 4) -> di
         shares = [range(first, layers, jobs) for first in range(min(jobs, layers))]
         runs = {arch: [pool.submit(measure_layers, arch, seeds, folder) for seeds in shares] for arch in archs}
         return {arch: summary([each for run in own for each in run.result()]) for arch, own in runs.items()}
+
+
+def whole_model() -> dict[str, float]:
+    """`tune --model llama-3.1-8b`, with an empty cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        command, start = [sys.executable, "-m", "cache_tool", "tune", "--model", "llama-3.1-8b", "--json"], monotonic()
+        report = json.loads(subprocess.check_output(command, env=os.environ | {"NVRTC_KERNELS_CACHE_DIR": cache}))
+        return {"seconds": monotonic() - start} | gains(report)
+
+
+def gains(report: dict[str, Any]) -> dict[str, float]:
+    found = [each["rule_us"] / each["tuned_us"] for layer in report["layers"] for each in layer["timings"]]
+    return {"layers": len(report["layers"]), "mean gain": geometric_mean(found), "best gain": max(found)}
 
 
 if __name__ == "__main__":

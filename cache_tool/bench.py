@@ -41,7 +41,7 @@ def bench(
         typer.Option(
             metavar="NAME",
             help="For moe: nemotron-3-super, qwen3-30b-a3b or deepseek-v3. Default: the first two. "
-            "For attention: prefill, long-prefill, decode, wide or corners. Default: all.",
+            "For attention: prefill, long-prefill, decode, wide or corners. Default: all but wide.",
         ),
     ] = None,
     shape: Annotated[
@@ -171,7 +171,8 @@ def _attention(groups: list[str], dtype: str, host: bool) -> Iterable[Labelled]:
     from nvrtc_kernels.tools.bench.attention import measure
     from nvrtc_kernels.tools.bench.attention_cases import CASES
 
-    cases = [case for group in _pick("--case", groups, CASES) for case in group]
+    usual = [name for name in CASES if name != "wide"]  # which Turing cannot run
+    cases = [case for group in _pick("--case", groups or usual, CASES) for case in group]
     return (({"case": case.name}, measure(case, dtype, host=host)) for case in cases)
 
 

@@ -60,9 +60,9 @@ class Gate:
         if self.name not in _announced and self.applies(target := driver.device_target(device)):
             _announced.add(self.name)
             warnings.warn(
-                f"{self.name} takes the portable path: its {target.arch} kernel has not been validated on this GPU. "
-                f"Run `nvrtc-kernels doctor --validate` once, or set NVRTC_KERNELS_UNVALIDATED={self.name} to use it "
-                "unchecked.",
+                f"{self.name} takes the portable path: its {target.arch} kernel has not passed a validation on this "
+                "GPU, or was slower in it. Run `nvrtc-kernels doctor --validate` once, or set "
+                f"NVRTC_KERNELS_UNVALIDATED={self.name} to use it unchecked.",
                 RuntimeWarning,
                 stacklevel=2,
             )

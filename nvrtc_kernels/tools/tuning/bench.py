@@ -25,6 +25,7 @@ from .workloads import WORKLOADS, Case
 _REPLAYS = 3
 _CALLS = 12  # of a graph, at least
 _COMPARED_AT_ONCE = 2**24
+_MOST_IDLE_BYTES = 512 << 20
 
 
 class Bench:
@@ -79,7 +80,8 @@ class Bench:
     def _time(self, case: Case, choice: Any) -> float:
         calls = case.calls(choice)
         us = queued_us([*islice(cycle(calls), case.repeats or len(calls) * ceil_div(_CALLS, len(calls)))], _REPLAYS)
-        torch.cuda.empty_cache()  # the graph's workspaces, which a later capture could not take back
+        if torch.cuda.memory_reserved() > torch.cuda.memory_allocated() + _MOST_IDLE_BYTES:
+            torch.cuda.empty_cache()  # the graphs' workspaces, which a later capture could not take back
         return us
 
     def floors(self) -> list[float]:
