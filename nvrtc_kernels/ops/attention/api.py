@@ -15,16 +15,16 @@ _ABSENT = {"only_qv", "score_mod", "mask_mod", "aux_tensors", "sfq", "sfk", "sfv
 _ABSENT |= {"rel_bias", "rel_bias_prep_cache", "rel_bias_presheared", "gather_kv_indices", "block_sparse_tensors"}
 
 
-def _refuse(name: str, value: object) -> None:
-    if value is not None and not (isinstance(value, int | float) and value == 0):
-        raise UnsupportedError(f"attention does not implement the argument {name}")
+def _is_off(value: object) -> bool:
+    return value is None or (isinstance(value, int | float) and value == 0)
 
 
 def _refuse_others(others: dict[str, object]) -> None:
     for name, value in others.items():
         if name not in _ABSENT:
             raise TypeError(f"attention got an unexpected keyword argument {name!r}")
-        _refuse(name, value)
+        if not _is_off(value):
+            raise UnsupportedError(f"attention does not implement the argument {name}")
 
 
 def flash_attn_func(
@@ -165,5 +165,8 @@ def flash_attn_with_kvcache(
     )
     if k is v is rotary_cos is rotary_sin is cache_batch_idx is cache_leftpad is None:
         return attend(inputs, options, out)
-    more = Additions(k, v, rotary_cos, rotary_sin, cu_seqlens_k_new, rotary_seqlens, cache_batch_idx, cache_leftpad)
+    given = k, v, rotary_cos, rotary_sin, cu_seqlens_k_new, rotary_seqlens, cache_batch_idx, cache_leftpad
+    more = Additions(*[None if _is_off(each) else each for each in given])
+    if all(each is None for each in (*more[:4], *more[6:])):
+        return attend(inputs, options, out)
     return append_and_attend(inputs, more, options, rotary_interleaved, out)

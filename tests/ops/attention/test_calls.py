@@ -170,7 +170,14 @@ def test_torch_compile(device, dtype):
 
 def test_hints_and_unused_arguments_are_accepted(device, dtype):
     case = Case([1, 200], [40, 300], (8, 2), (64, 64), 16, dtype, device, {"causal": True})
-    off = {"k": None, "only_qv": False, "score_mod": None, "rel_bias_prep_cache": None, "softcap": None}
+    off = {
+        "k": None,
+        "cache_leftpad": 0,
+        "only_qv": False,
+        "score_mod": None,
+        "rel_bias_prep_cache": None,
+        "softcap": None,
+    }
     hints = {"max_seqlen_q": 1, "max_seqlen_k": 1, "num_splits": 8, "pack_gqa": False, "scheduler_metadata": object()}
     case.verify(cu_seqlens_k_new=case.ints([0, 40, 340]), **off, **hints)
 
