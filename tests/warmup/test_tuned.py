@@ -195,14 +195,13 @@ def test_each_ops_calls_get_their_bands_choice(unloaded, monkeypatch):
         assert ([call.kernel.program] == chosen(heads)) == causal
 
 
-def test_a_row_keeps_its_bits_under_a_tuned_split(tmp_path, monkeypatch):
+def test_a_row_keeps_its_bits_under_a_tuned_split(tmp_path):
     """On the CPU, from the kernels' own source."""
-    monkeypatch.setattr(driver, "device_name", lambda index: GPU)
     stored, x = random_weight(40, 1024, "nvfp4"), torch.randn(35, 1024).half()
     problem, w = LinearProblem(40, 1024, "nvfp4", "fp16", batch_invariant=True), stored.pack(torch.float16)
     with host_gpu("sm_80", tmp_path):
         (space,) = LinearSpace.of(problem, driver.device_target(0))
-        tables.store(table_of(GPU, (space, family(space))))
+        tables.store(table_of(driver.device_name(0), (space, family(space))))
         run = (runner := LinearRunner(problem, 0)).run
         results = [run(x[:m], w._tiles, w._scales, None, poisoned(m, 40, dtype=x.dtype, device="cpu")) for m in (7, 35)]
     assert runner.tuned.choices and torch.equal(results[0], results[1][:7])
