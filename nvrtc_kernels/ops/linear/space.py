@@ -15,6 +15,7 @@ from .tilings import LinearTiling, Skinny
 
 # The most rows of each band.
 ROWS = (*SKINNY_TOKENS, 48, 64, 80, 96, 112, 128, 160, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+_MOST_SKINNY_ROWS = 256  # without wgmma only the skinny kernel splits K, so it can win up to about here
 
 
 def band_of(problem: LinearProblem, rows: int) -> str:
@@ -48,8 +49,11 @@ class LinearSpace(Space[LinearProblem, LinearTiling]):
         return list(self._most_rows())
 
     def candidates(self, band: str) -> list[LinearTiling]:
-        kernels = candidates(self.problem, self.target, self._most_rows()[band])
-        return [each for kernel in kernels for each in kernel.schedules()]
+        rows, widest = self._most_rows()[band], SKINNY_TOKENS[-1]
+        kernels = [*candidates(self.problem, self.target, rows)]
+        if widest < rows <= _MOST_SKINNY_ROWS and not (self.target.has.wgmma or self.problem.input_format):
+            kernels += candidates(self.problem, self.target, widest)
+        return [each for kernel in dict.fromkeys(kernels) for each in kernel.schedules()]
 
     def estimate(self, band: str, choice: LinearTiling) -> float:
         return choice.cost(self.problem, self.target, self._most_rows()[band])
