@@ -12,11 +12,15 @@ from .op import attend
 
 # Arguments of FlashAttention and SGLang that no kernel here implements. Each is accepted while it is off.
 _ABSENT = {"only_qv", "score_mod", "mask_mod", "aux_tensors", "sfq", "sfk", "sfv", "alibi_slopes", "dropout_p"}
-_ABSENT |= {"rel_bias", "rel_bias_prep_cache", "rel_bias_presheared", "gather_kv_indices", "block_sparse_tensors"}
+_ABSENT |= {"rel_bias", "rel_bias_prep_cache", "rel_bias_presheared", "block_sparse_tensors"}
 
 
 def _is_off(value: object) -> bool:
     return value is None or (isinstance(value, int | float) and value == 0)
+
+
+def _chosen(indices: Tensor | None, counts: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    return None if indices is None or _is_off(indices) else indices, counts
 
 
 def _refuse_others(others: dict[str, object]) -> None:
@@ -50,6 +54,8 @@ def flash_attn_func(
     sinks: Tensor | None = None,
     ver: int | None = None,
     out: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    gather_kv_valid_length: Tensor | None = None,
     **others: object,
 ) -> Any:
     """Attention of q [B, Sq, H, D] over k [B, Sk, Hk, D] and v [B, Sk, Hk, Dv]. Forward only.
@@ -57,7 +63,8 @@ def flash_attn_func(
     Returns out [B, Sq, H, Dv], or (out, lse) with `return_softmax_lse` or its FA3 name, `return_attn_probs`.
     """
     _refuse_others(others)
-    inputs = Inputs(q, k, v, qv, None, None, None, None, None, q_descale, k_descale, v_descale, sinks)
+    chosen = _chosen(gather_kv_indices, gather_kv_valid_length)
+    inputs = Inputs(q, k, v, qv, None, None, None, None, None, q_descale, k_descale, v_descale, sinks, *chosen)
     lse = return_softmax_lse or return_attn_probs
     options = make_options(
         softmax_scale, causal, window_size, attention_chunk, softcap, num_splits, sm_margin, lse, ver
@@ -95,6 +102,8 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    gather_kv_indices: Tensor | None = None,
+    gather_kv_valid_length: Tensor | None = None,
     **others: object,
 ) -> Any:
     """Attention over a ragged batch: q is [total_q, H, D], and k and v are packed alike or paged.
@@ -103,7 +112,8 @@ def flash_attn_varlen_func(
     """
     _refuse_others(others)
     lengths = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k
-    inputs = Inputs(q, k, v, qv, *lengths, page_table, q_descale, k_descale, v_descale, sinks)
+    chosen = _chosen(gather_kv_indices, gather_kv_valid_length)
+    inputs = Inputs(q, k, v, qv, *lengths, page_table, q_descale, k_descale, v_descale, sinks, *chosen)
     lse = return_softmax_lse or return_attn_probs
     options = make_options(
         softmax_scale, causal, window_size, attention_chunk, softcap, num_splits, sm_margin, lse, ver, max_seqlen_q
@@ -147,6 +157,8 @@ def flash_attn_with_kvcache(
     *,
     out: Tensor | None = None,
     max_seqlen_k: int | None = None,
+    gather_kv_indices: Tensor | None = None,
+    gather_kv_valid_length: Tensor | None = None,
     **others: object,
 ) -> Any:
     """Attention over a cache: [B, S, Hk, D], or [pages, page_size, Hk, D].
@@ -156,9 +168,8 @@ def flash_attn_with_kvcache(
     """
     _refuse_others(others)
     each, shared = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
-    inputs = Inputs(
-        q, k_cache, v_cache, qv, cu_seqlens_q, None, None, each, page_table, q_descale, k_descale, v_descale, sinks
-    )
+    descales, chosen = (q_descale, k_descale, v_descale), _chosen(gather_kv_indices, gather_kv_valid_length)
+    inputs = Inputs(q, k_cache, v_cache, qv, cu_seqlens_q, None, None, each, page_table, *descales, sinks, *chosen)
     mask = causal, window_size, attention_chunk
     options = make_options(
         softmax_scale, *mask, softcap, num_splits, sm_margin, return_softmax_lse, ver, max_seqlen_q, shared
@@ -169,4 +180,6 @@ def flash_attn_with_kvcache(
     more = Additions(*[None if _is_off(each) else each for each in given])
     if all(each is None for each in (*more[:4], *more[6:])):
         return attend(inputs, options, out)
+    if any(each is not None for each in chosen):
+        raise UnsupportedError("gather_kv_indices does not go with appending, rotary, cache_batch_idx or cache_leftpad")
     return append_and_attend(inputs, more, options, rotary_interleaved, out)

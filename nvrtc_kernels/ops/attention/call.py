@@ -24,6 +24,8 @@ class Inputs(NamedTuple):
     k_descale: Tensor | None
     v_descale: Tensor | None
     sinks: Tensor | None
+    gather_kv_indices: Tensor | None = None
+    gather_kv_valid_length: Tensor | None = None
 
 
 class Options(NamedTuple):

@@ -10,10 +10,11 @@ from torch import Tensor
 from ...quant.formats import dtype_name
 from ..arguments import check_tensor, require_distinct_elements, require_tensor
 from .call import Inputs, Options, result_dtype, result_shapes
-from .problem import MAX_LENGTH, AttentionProblem
+from .problem import MAX_LENGTH, SCALE_COLUMNS, AttentionProblem
 
 FP8 = torch.float8_e4m3fn
 _INT, _FLOAT = (torch.int32,), (torch.float32,)
+_TALLEST_SPARSE_TILE = 64
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,27 @@ class Sizes:
     most_queries: int  # that one sequence can have
     most_keys: int
     scale: float
+    top_k: int = 0
 
 
 def describe(inputs: Inputs, options: Options, out: Tensor | None) -> tuple[AttentionProblem, Sizes]:
     _check_options(options)
     check_ranks(inputs)
-    q, k, v, qv, cu_q, cu_k, used_q, used_k, table, *_, sinks = inputs
+    q, k, v, qv, cu_q, cu_k, used_q, used_k, table, *_, sinks, chosen, counts = inputs
     if q.dtype not in (torch.bfloat16, torch.float16, FP8):
         raise TypeError(f"q must have dtype bfloat16, float16 or float8_e4m3fn, not {q.dtype}")
     device, dtype, (heads, head_dim), kv_heads = q.device, result_dtype(q, out), q.shape[-2:], k.shape[-2]
     check_tensor("k", k, (*k.shape[:-1], head_dim), (q.dtype, FP8), device)
-    check_tensor("v", v, (*k.shape[:-1], v.shape[-1]), (k.dtype,), device)
+    scaled_v = has_scaled_v(inputs)
+    check_tensor("v", v, (*k.shape[:-1], v.shape[-1]), (FP8 if scaled_v else k.dtype,), device)
+    if scaled_v and inputs.v_descale is not None:
+        check_tensor("v_descale", inputs.v_descale, (*v.shape[:-1], v.shape[-1] // SCALE_COLUMNS), _FLOAT, device)
+    if chosen is not None:
+        check_tensor("gather_kv_indices", chosen, (*q.shape[:-2], *(chosen.shape[-1:] or [1])), _INT, device)
+    if counts is not None:
+        if chosen is None:
+            raise ValueError("gather_kv_valid_length needs gather_kv_indices")
+        check_tensor("gather_kv_valid_length", counts, q.shape[:-2], _INT, device)
     out_shape, _ = result_shapes(q, v)
     if qv is not None:
         check_tensor("qv", qv, out_shape, (q.dtype,), device)
@@ -50,7 +61,7 @@ def describe(inputs: Inputs, options: Options, out: Tensor | None) -> tuple[Atte
     for name, lengths in (("seqused_q", used_q), ("seqused_k (or cache_seqlens)", used_k)):
         if lengths is not None:
             check_tensor(name, lengths, (batch,), _INT, device)
-    for name in ("q_descale", "k_descale", "v_descale"):
+    for name in ("q_descale", "k_descale", "v_descale")[: 3 - scaled_v]:
         if (descale := getattr(inputs, name)) is not None:
             check_tensor(name, descale, descale.shape if is_uniform(descale) else (batch, kv_heads), _FLOAT, device)
 
@@ -68,15 +79,23 @@ def describe(inputs: Inputs, options: Options, out: Tensor | None) -> tuple[Atte
         most_keys = options.cache_seqlens
 
     flags = k.dtype == FP8, page_size, bool(options.softcap), qv is not None
-    problem = AttentionProblem(heads, kv_heads, head_dim, v.shape[-1], dtype_name(dtype), *flags, int(options.ver))
-    queries = math.prod(q.shape[:-2])
-    for what, size in (("keys in a sequence", most_keys), ("query tokens times heads", queries * heads)):
+    # The absorbed form's FP8 queries are converted first.
+    traits = int(options.ver), q.dtype == FP8 and qv is None, chosen is not None, scaled_v
+    problem = AttentionProblem(heads, kv_heads, head_dim, v.shape[-1], dtype_name(dtype), *flags, *traits)
+    queries, top_k = math.prod(q.shape[:-2]), 0 if chosen is None else chosen.shape[-1]
+    rows = queries * kv_heads * problem.token_rows(_TALLEST_SPARSE_TILE)
+    for what, size in (("keys in a sequence", max(most_keys, top_k)), ("query tokens times heads", rows)):
         if size > MAX_LENGTH:
             raise ValueError(f"the call has room for {size} {what}; the limit is {MAX_LENGTH}")
     scale = options.softmax_scale
     if scale is None:
         scale = (head_dim + (qv is not None) * problem.value_dim) ** -0.5
-    return problem, Sizes(batch, queries, q.shape[-3], int(most_keys), float(scale))
+    return problem, Sizes(batch, queries, q.shape[-3], int(most_keys), float(scale), top_k)
+
+
+def has_scaled_v(inputs: Inputs) -> bool:
+    """Whether v_descale has scales for each key, as DeepSeek V3.2's FP8 cache has, which keeps k in 16 bits."""
+    return inputs.v.dtype == FP8 and inputs.k.dtype != FP8 and inputs.v_descale is not None
 
 
 def is_uniform(descale: Tensor) -> bool:

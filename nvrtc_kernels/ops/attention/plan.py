@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
+from ...errors import UnsupportedError
 from ...jit.gate import Gate
 from ...jit.program import Program
 from ...jit.target import Target
@@ -12,7 +13,7 @@ from ..hardware import require_arithmetic
 from .operands import APPEND_OPERANDS, MERGE_OPERANDS
 from .problem import AttentionProblem, MergeProblem
 from .rule import decode_candidates, prefill_candidates
-from .tilings import Mma, Tcgen05, Tiling
+from .tilings import Latent, Mma, Tcgen05, Tiling
 
 # The bands of calls, each of which has one kernel.
 DECODE = {rows: f"decode of {rows} rows" for rows in (16, 32)}
@@ -25,7 +26,7 @@ class Plan:
     decode: tuple[Mma, ...]  # by rising rows; they split the keys
     prefill: Tiling  # takes each tile whole
     unmasked_prefill: Tiling
-    split_prefill: Tiling  # for a few tiles with many keys
+    split_prefill: Tiling  # splits the keys of long tiles, where the lengths on the device call for it
     gated_prefill: Tcgen05 | None  # takes the place of prefill where GATE is open
 
     @cached_property
@@ -40,8 +41,12 @@ class Plan:
 @lru_cache(maxsize=1024)
 def plan(problem: AttentionProblem, target: Target) -> Plan:
     require_arithmetic(problem.dtype, target)
+    if problem.sparse and not target.has.cp_async:
+        raise UnsupportedError(f"gather_kv_indices needs sm_80 or later, not {target.arch}")
     prefill, unmasked = (prefill_candidates(problem, target, masked)[0] for masked in (True, False))
-    decode = tuple(decode_candidates(problem, target, rows)[0] for rows in DECODE if rows == 16 or rows < prefill.rows)
+    tallest = 16 if isinstance(prefill, Latent) else max(prefill.rows - 1, 16)
+    heights = [rows for rows in DECODE if problem.heads_per_kv <= rows <= tallest][: 1 if problem.sparse else None]
+    decode = tuple(decode_candidates(problem, target, rows)[0] for rows in heights)
     return Plan(decode, prefill, unmasked, replace(prefill, split=True), _tcgen05(problem, target))
 
 
@@ -54,19 +59,29 @@ def band_of(
     keys: int,
     may_split: bool,
     masked: bool,
+    is_ragged: bool = False,
 ) -> str:
-    """For `queries` tokens in all, the `longest` sequence's count of them, and a guess at a sequence's keys."""
-    kernels = plan(problem, target)
+    """For `queries` tokens in all, the `longest` sequence's count of them, and the most keys that one may have.
+
+    In a ragged batch, only the device knows whether one sequence has most of the work.
+    """
+    kernels, longest = plan(problem, target), 1 if problem.sparse else longest
     prefill = kernels.prefill if masked else kernels.unmasked_prefill
     if may_split:
         for tiling in kernels.decode:
             if longest * problem.heads_per_kv <= tiling.rows:
                 return DECODE[tiling.rows]
-        tiles = problem.kv_heads * max(batch, ceil_div(queries * problem.heads_per_kv, prefill.rows))
-        few_tiles = tiles < 2 * target.sms * prefill.ctas_per_sm
-        if few_tiles and keys >= max(8 * longest, 1024):
+        tiles = problem.kv_heads * max(batch, ceil_div(queries * problem.token_rows(prefill.rows), prefill.rows))
+        few_tiles = tiles < 4 * target.sms * prefill.ctas_per_sm and keys >= 8 * longest
+        if keys > 4 * kernels.prefill.keys and (few_tiles or (is_ragged and not problem.sparse)):
             return SPLIT
     return PREFILL if masked else UNMASKED
+
+
+def band_of_decodes(problem: AttentionProblem, target: Target) -> str | None:
+    """In a batch that may mix decodes with prefills, this band's kernel takes the sequences that fit its tile."""
+    kernels = plan(problem, target)
+    return DECODE[kernels.decode[-1].rows] if kernels.decode and not problem.sparse else None
 
 
 def choose_tiling(

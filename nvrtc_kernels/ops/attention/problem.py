@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from ...errors import UnsupportedError
 from ...quant.formats import check_dtype, check_flag
 
 MAX_HEADS = 4096
 MAX_HEAD_DIM = 512
 MAX_LENGTH = 2**29  # of one sequence's keys, and of its queries times the heads that share a KV head
+SCALE_COLUMNS = 128
 # All multiples of one of these share their kernels. Engines choose such pages, or pages of 1.
 PAGE_CLASSES = (64, 16)
 
@@ -31,9 +33,12 @@ class AttentionProblem:
     softcap: bool = False
     absorbed: bool = False  # the call has qv
     ver: int = 4
+    fp8_q: bool = False  # the kernels read the queries as FP8
+    sparse: bool = False  # the call has gather_kv_indices
+    scaled_v: bool = False  # V alone is FP8, and each key has a scale for every SCALE_COLUMNS columns
 
     def __post_init__(self) -> None:
-        for name in ("fp8_kv", "softcap", "absorbed"):
+        for name in ("fp8_kv", "softcap", "absorbed", "fp8_q", "sparse", "scaled_v"):
             check_flag(name, getattr(self, name))
         _check_integer("heads", self.heads, 1, MAX_HEADS)
         _check_integer("kv_heads", self.kv_heads, 1, MAX_HEADS)
@@ -45,11 +50,21 @@ class AttentionProblem:
         _check_integer("page_size", self.page_size, 0, MAX_LENGTH)
         _check_integer("ver", self.ver, 3, 4)
         check_dtype(self.dtype)
+        if self.fp8_q and (self.absorbed or not self.fp8_kv):
+            raise ValueError("fp8_q needs an FP8 cache, and does not go with the absorbed form")
+        if self.sparse and not self.absorbed:
+            raise UnsupportedError("gather_kv_indices needs the absorbed form, which has qv")
+        if self.scaled_v and (self.fp8_kv or not self.sparse or (self.value_dim, self.dtype) != (512, "bf16")):
+            raise UnsupportedError("a v_descale for each key needs gather_kv_indices, bf16 k, and FP8 v of 512 columns")
 
     @property
     def heads_per_kv(self) -> int:
         """Query heads per KV head: the ratio of grouped-query attention."""
         return self.heads // self.kv_heads
+
+    def token_rows(self, tile_rows: int) -> int:
+        """The rows of a token. In sparse attention it has its own keys, and so its own tiles."""
+        return -(-self.heads_per_kv // tile_rows) * tile_rows if self.sparse else self.heads_per_kv
 
     @property
     def is_wide(self) -> bool:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from .call import Inputs, Options
-from .checks import Sizes, is_uniform
+from .checks import Sizes, has_scaled_v, is_uniform
+from .problem import SCALE_COLUMNS
 
 _MOST_SCORES = 2**22  # held at once
 
@@ -13,24 +14,34 @@ _MOST_SCORES = 2**22  # held at once
 def attention_reference(inputs: Inputs, options: Options, sizes: Sizes, out: Tensor, lse: Tensor) -> None:
     """Accumulates in float64, so that a row's result all but never depends on the rest of the call."""
     q, qv, kv_heads = inputs.q, inputs.qv, inputs.k.shape[-2]
+    chosen, counts = inputs.gather_kv_indices, inputs.gather_kv_valid_length
+    descales = inputs.q_descale, inputs.k_descale, None if has_scaled_v(inputs) else inputs.v_descale
     for b in range(sizes.batch):
         rows = _tokens(b, inputs.cu_seqlens_q, inputs.seqused_q, sizes.most_queries)
         keys = _tokens(b, inputs.cu_seqlens_k, inputs.seqused_k, sizes.most_keys, paged=inputs.page_table is not None)
-        k, v = (_gather(cache, b, keys, inputs) for cache in (inputs.k, inputs.v))
-        q_descale, k_descale, v_descale = (descale_of(descale, b, kv_heads) for descale in inputs[9:12])
+        q_descale, k_descale, v_descale = (descale_of(descale, b, kv_heads) for descale in descales)
         sequence = b if inputs.cu_seqlens_q is None else ...
-        step = max(1, _MOST_SCORES // (q.shape[-2] * max(len(keys), 1)))
+        if chosen is None:
+            key, step = torch.arange(len(keys)), max(1, _MOST_SCORES // (q.shape[-2] * max(len(keys), 1)))
+            k, v = _keys_and_values(inputs, b, keys, key)
+        else:
+            step = 1
         for first in range(0, len(rows), step):
             part = rows[first : first + step]
             here = slice(part.start, part.stop)
+            positions = torch.arange(first, first + len(part))[:, None] + len(keys) - len(rows)
+            if chosen is not None:
+                count = sizes.top_k if counts is None else max(int(counts[sequence][part.start]), 0)
+                key = chosen[sequence][part.start, :count].long()
+                key = key[(key >= 0) & (key < len(keys)) & _visible(positions, key, options)[0]]
+                k, v = _keys_and_values(inputs, b, keys, key)
             scores = _scores(q[sequence][here], k)
             if qv is not None:
                 scores += _scores(qv[sequence][here], v)
             scores *= sizes.scale * q_descale * k_descale
             if options.softcap:
                 scores = options.softcap * torch.tanh(scores / options.softcap)
-            positions = torch.arange(first, first + len(part)) + len(keys) - len(rows)
-            scores.masked_fill_(~_visible(positions[:, None], torch.arange(len(keys)), options), -torch.inf)
+            scores.masked_fill_(~_visible(positions, key, options), -torch.inf)
             total = scores.logsumexp(-1)
             if inputs.sinks is not None:
                 total = torch.logaddexp(total, inputs.sinks.double().view(kv_heads, -1, 1))
@@ -45,11 +56,18 @@ def _tokens(b: int, starts: Tensor | None, lengths: Tensor | None, most: int, pa
     return range(start, start + min(max(length if lengths is None else int(lengths[b]), 0), most - start))
 
 
-def _gather(cache: Tensor, b: int, keys: range, inputs: Inputs) -> Tensor:
+def _keys_and_values(inputs: Inputs, b: int, keys: range, key: Tensor) -> tuple[Tensor, Tensor]:
+    k, v = (_gather(cache, b, keys, key, inputs) for cache in (inputs.k, inputs.v))
+    if has_scaled_v(inputs) and inputs.v_descale is not None:
+        scales = _gather(inputs.v_descale, b, keys, key, inputs).repeat_interleave(SCALE_COLUMNS, -1)
+        v = (v * scales).float().to(inputs.k.dtype).double()
+    return k, v
+
+
+def _gather(cache: Tensor, b: int, keys: range, key: Tensor, inputs: Inputs) -> Tensor:
     if inputs.page_table is None:
-        return (cache[b] if inputs.cu_seqlens_k is None else cache)[keys.start : keys.stop].double()
+        return (cache[b] if inputs.cu_seqlens_k is None else cache)[keys.start + key].double()
     pages, page_size = cache.shape[:2]
-    key = torch.arange(len(keys))
     page = inputs.page_table[b, key // page_size]
     if len(outside := page[(page < 0) | (page >= pages)]):
         raise ValueError(f"page_table names page {int(outside[0])} for sequence {b}, but the cache has {pages} pages")

@@ -1,9 +1,11 @@
 """Each kind of call's candidates, the best first. The order follows timings on Hopper."""
 
+from itertools import product
+
 from ...errors import UnsupportedError
 from ...jit.target import Target
 from .problem import AttentionProblem
-from .tilings import Mma, Wgmma
+from .tilings import Latent, Mma, Wgmma
 
 
 def decode_candidates(problem: AttentionProblem, target: Target, rows: int) -> list[Mma]:
@@ -14,7 +16,7 @@ def decode_candidates(problem: AttentionProblem, target: Target, rows: int) -> l
     # Memory is fastest with about 64 KB in flight on an SM. Two CTAs hide each other's starts and ends, but with
     # the widest heads a second CTA's partial results cost more than that gains.
     options = [
-        Mma(rows // 16, 1, key_warps // fewer, slices, keys // fewer, 2, ctas_per_sm, hold_q, split=True)
+        Mma(rows // 16, 1, key_warps // fewer, slices, keys // fewer, 2, ctas_per_sm, hold_q, split=True, stream=True)
         for hold_q in (True, False)
         for fewer in (1, 2, 4)[: key_warps.bit_length()]
         for ctas_per_sm in ((1,) if slices == 4 else (2, 1))
@@ -25,7 +27,11 @@ def decode_candidates(problem: AttentionProblem, target: Target, rows: int) -> l
     return _fitting([tiling for tiling in options if tiling.warps > 1], problem, target)
 
 
-def prefill_candidates(problem: AttentionProblem, target: Target, masked: bool) -> list[Mma] | list[Wgmma]:
+def prefill_candidates(
+    problem: AttentionProblem, target: Target, masked: bool
+) -> list[Mma] | list[Wgmma] | list[Latent]:
+    if latent := [tiling for tiling in (Latent(64), Latent(32, 4)) if tiling.fits(problem, target)]:
+        return latent
     if target.has.wgmma and not problem.is_wide:
         return _wgmma_prefill(problem, target, masked)
     # Without cp.async, the copies in flight take registers that the accumulators would otherwise have.
@@ -34,6 +40,8 @@ def prefill_candidates(problem: AttentionProblem, target: Target, masked: bool) 
     shapes = [(4, 2, 2), (8, 1, 1), (4, 1, 1)]
     if slices > 1:
         shapes = [(8 // slices, 2, 1), (8 // slices, 1, 1), (1, 1, 1)]
+    if problem.sparse:  # a tile has one token
+        shapes = [shape for shape in shapes if 16 * shape[0] * shape[1] < 2 * max(problem.heads_per_kv, 16)]
     options = [
         Mma(row_warps, row_tiles, 1, slices, keys, 2, ctas_per_sm, hold_q, guess=problem.value_dim <= 64)
         for row_warps, row_tiles, ctas_per_sm in shapes
@@ -46,8 +54,9 @@ def prefill_candidates(problem: AttentionProblem, target: Target, masked: bool) 
 def _wgmma_prefill(problem: AttentionProblem, target: Target, masked: bool) -> list[Wgmma]:
     # Longer blocks of keys spend less time between MMAs, but waste more at a mask's edge, and fit no page.
     longest = () if masked or problem.page_size or problem.fp8_kv else (176,)
-    counts = (3, 2) if problem.value_dim <= 64 and problem.head_dim <= 64 else (2,)
-    options = (Wgmma(warpgroups, keys) for warpgroups in counts for keys in (*longest, 128, 112, 96, 80, 64))
+    counts = (3, 2) if problem.value_dim <= 64 and problem.head_dim <= 64 and not problem.fp8_kv else (2,)
+    depths = (3, 2) if problem.fp8_kv else (2,)  # a stage is widened after it lands
+    options = (Wgmma(*shape) for shape in product(counts, (*longest, 128, 112, 96, 80, 64), depths))
     if fitting := [tiling for tiling in options if tiling.fits(problem, target)]:
         return fitting
     raise _no_room(problem, target)

@@ -1,6 +1,5 @@
 """How persistent CTAs share their last tiles: the host's side of templates/gemm/stream_k.cu.j2."""
 
-import secrets
 from typing import NamedTuple
 
 from ...jit.structs import Field, Struct
@@ -13,7 +12,6 @@ STREAM_K = Struct(
     Field("u32", "steps", "of those, for each worker"),
     Field("u32", "longer", "the workers that take one more"),
 )
-TICKET = secrets.randbits(62) | 1 << 62  # which junk in a new workspace does not hold
 
 
 class StreamK(NamedTuple):

@@ -14,7 +14,7 @@ from ..gemm.plan import bucket_of
 from ..gemm.problem import LinearProblem
 from ..gemm.quantizer import Quantizer
 from ..gemm.runner import GemmRunner, bias_addresses
-from ..gemm.stream_k import TICKET
+from ..ticket import TICKET
 from .plan import choose_tiling, programs
 from .space import LinearSpace, band_of
 from .tilings import LinearTiling

@@ -79,6 +79,7 @@ inline bool triggered_early;  // whether a thread let the next kernel start befo
 // passed the PDL wait. main.cpp defines these.
 void guard_unsettled(bool on);
 void check_settled(const void* from, size_t bytes);  // for a copy that starts now and reads later
+bool is_settled(const void* from);
 void touch(const void* from, size_t bytes);          // a prefetch must lie in a buffer, but that may be unsettled
 
 inline void wait_until(std::function<bool()> ready) {

@@ -32,6 +32,8 @@ void host::check_settled(const void* from, size_t bytes) {
   if (guarded) require(!__asan_region_is_poisoned((void*)from, bytes), "a copy starts before the PDL wait");
 }
 
+bool host::is_settled(const void* from) { return !__asan_address_is_poisoned(from); }
+
 void host::touch(const void* from, size_t bytes) {
   const bool was_guarded = guarded;
   guard_unsettled(false);

@@ -25,7 +25,8 @@ def append_and_attend(inputs: Inputs, more: Additions, options: Options, interle
             shape = result_shapes(inputs.q, inputs.v)[0]
             result = inputs.q.new_empty(shape, dtype=result_dtype(inputs.q, None)) if out is None else out
             require_tensor("out", result)
-            lse = torch.ops.nvrtc_kernels.attention_append(*inputs, *options, *more, bool(interleaved), result)
+            dense = inputs[: attention.DENSE_INPUTS]
+            lse = torch.ops.nvrtc_kernels.attention_append(*dense, *options, *more, bool(interleaved), result)
     result = forward_only(result, out, "attention", *inputs[:4], *more[:4])
     return (result, lse) if options.return_lse else result
 
@@ -88,7 +89,7 @@ def _pages_of_one(table: Tensor, paddings: Tensor, page_size: int, page_rows: in
 
 
 def _unflatten(arguments: tuple[Any, ...]) -> tuple[Inputs, Additions, Options, bool, Tensor]:
-    *more, interleaved, out = arguments[len(Inputs._fields) + len(Options._fields) :]
+    *more, interleaved, out = arguments[attention.LEADING :]
     inputs, options = attention.unflatten(arguments)
     return inputs, Additions(*more), options, interleaved, out
 
