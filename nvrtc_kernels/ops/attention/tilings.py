@@ -135,7 +135,8 @@ class Wgmma:
         """Of a producer thread and of a consumer thread."""
         if self.warpgroups == 3:
             return 32, 160
-        producer = 40 if self._needed_registers(problem) > 208 and _tma_keys(problem, self.keys) else 56
+        is_tight = self._needed_registers(problem) > 208 and not problem.fp8_kv
+        producer = 40 if is_tight and _tma_keys(problem, self.keys) else 56
         return producer, _consumer_registers(problem, producer)
 
     def fits(self, problem: AttentionProblem, target: Target) -> bool:

@@ -117,6 +117,37 @@ def test_fp8_cache(dims, layout, device, each_dtype):
         Case(*lengths, (8, 2), dims, layout, each_dtype, device, {"causal": True}, fp8=True).verify()
 
 
+@pytest.mark.parametrize(("dims", "layout"), [((128, 128), 64), ((256, 256), 16), ((80, 48), 1)], ids=str)
+def test_fp8_queries(dims, layout, device, each_dtype):
+    for lengths in (RAGGED, DECODE, ([40], [3000])):
+        Case(*lengths, (8, 2), dims, layout, each_dtype, device, {"causal": True}, fp8=True, fp8_q=True).verify()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8_q", [False, True])
+def test_an_fp8_prefill_keeps_the_small_probabilities_of_a_long_context(fp8_q, dtype):
+    """One key has a score 16 above the others', and a value of 0. The rest, all positive, make the output."""
+    q, kv = torch.ones(1, 70, 2, 64, device="cuda"), torch.rand(2, 1, 131072, 1, 64, device="cuda")
+    kv[0] = kv[0] / 2 - 0.25
+    kv[0, 0, 0], kv[1, 0, 0] = 2, 0
+    k, v = kv.to(FP8)
+    out = torch.empty_like(q, dtype=dtype)
+    nk.flash_attn_with_kvcache(q.to(FP8 if fp8_q else dtype), k, v, num_splits=1, out=out)
+    exact = (k[0, :, 0].double().sum(-1) / 8).softmax(0) @ v[0, :, 0].double()
+    torch.testing.assert_close(out.double(), exact.expand_as(out), rtol=6e-3, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_mixes_of_decodes_drafts_and_prefills(seed, device, dtype):
+    draw, longest = random.Random(seed), 20_000 if device == "cuda" else 500
+    queries = [draw.choice([0, 1, 1, 1, 3, 8, 9, 40, 300][: 9 if i < 20 else 6]) for i in range(draw.choice([3, 40, 70]))]
+    keys = [int(longest ** draw.random()) for _ in queries]
+    options = {"causal": True, "window_size": (draw.choice([-1, 900]), 0), "sm_margin": draw.choice([0, 100])}
+    case = Case([*queries, 70], [*keys, longest], (8, 2), (64, 64), 16, dtype, device, options, torch.float32)
+    case.verify(max_seqlen_q=None)
+    assert all(map(torch.equal, case.run(), case.run()))
+
+
 def test_every_fp8_code_is_read_exactly(device, each_dtype):
     codes = torch.arange(256, dtype=torch.uint8, device=device)
     v = codes.masked_fill(codes & 127 == 127, 0).view(FP8).view(1, 1, 2, 128)
