@@ -125,7 +125,8 @@ def batches() -> Iterator[dict[str, Any]]:
         if batch.fp8:
             us["16-bit q"] = time_calls(batch.calls(ours, q=normal(contenders["ours"][0].keywords["q"].shape)))  # type: ignore[attr-defined]
         if len(parts := batch.apart()) > 1:
-            us["apart"] = sum(time_calls(part.calls(ours)) for part in parts)
+            pairs = zip(*(part.calls(ours, batch.caches) for part in parts), strict=True)
+            us["apart"] = 2 * time_calls([call for pair in pairs for call in pair])
         yield {"case": name, "us": us | {"floor": floor_us(batch.cache_bytes)}}
 
 

@@ -19,8 +19,8 @@ from .tilings import COUNTER_BYTES, Variant
 UNBOUNDED = 2 * MAX_LENGTH
 # Heads take turns in sections whose K and V have about this many bytes, so that they stay in L2.
 SECTION_BYTES = 24 << 20
-# One CTA joins a decode's splits if each has at most this many values. Larger ones take the combine kernel.
-MOST_JOINED_VALUES = 1536
+# One CTA joins a decode's splits if a tile's can have at most this many values. Others take the combine kernel.
+MOST_JOINED_VALUES = 20_000
 
 
 class Loaded(NamedTuple):
@@ -47,7 +47,9 @@ class Launch:
         self.scratch_bytes, ticket = 0, TICKET
         if variant.combine:
             self._size_decode(call, variant)
-            if call.problem.heads_per_kv * usual_queries * call.problem.value_dim > MOST_JOINED_VALUES:
+            blocks = ceil_div(call.sizes.top_k or call.sizes.most_keys, variant.keys)
+            splits, rows = min(self.ctas // variant.ctas_per_worker, blocks), call.problem.heads_per_kv * usual_queries
+            if splits * rows * call.problem.value_dim > MOST_JOINED_VALUES:
                 ticket = 0
             if ticket or not self.scratch_bytes:
                 self.combine = None

@@ -72,7 +72,7 @@ def band_of(
             if longest * problem.heads_per_kv <= tiling.rows:
                 return DECODE[tiling.rows]
         tiles = problem.kv_heads * max(batch, ceil_div(queries * problem.token_rows(prefill.rows), prefill.rows))
-        few_tiles = tiles < 4 * target.sms * prefill.ctas_per_sm and keys >= 8 * longest
+        few_tiles = tiles < 6 * target.sms * prefill.ctas_per_sm and keys >= 8 * longest
         if keys > 4 * kernels.prefill.keys and (few_tiles or (is_ragged and not problem.sparse)):
             return SPLIT
     return PREFILL if masked else UNMASKED

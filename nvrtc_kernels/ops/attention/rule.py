@@ -37,15 +37,17 @@ def prefill_candidates(
     # Without cp.async, the copies in flight take registers that the accumulators would otherwise have.
     slices = _slices(problem, 256 if target.has.cp_async else 128)
     # Two tiles of rows per warp halve the reads of shared memory, which limit the MMAs.
-    shapes = [(4, 2, 2), (8, 1, 1), (4, 1, 1)]
+    shapes = [(4, 2, 1, 2), (8, 1, 1, 1), (4, 1, 1, 1)]
     if slices > 1:
-        shapes = [(8 // slices, 2, 1), (8 // slices, 1, 1), (1, 1, 1)]
+        shapes = [(8 // slices, 2, slices, 1), (8 // slices, 1, slices, 1), (1, 1, slices, 1)]
+    if problem.absorbed and target.has.cp_async:  # every slice repeats the softmax, so two are better where they fit
+        shapes.insert(0, (4, 1, 2, 1))
     if problem.sparse:  # a tile has one token
         shapes = [shape for shape in shapes if 16 * shape[0] * shape[1] < 2 * max(problem.heads_per_kv, 16)]
     options = [
         Mma(row_warps, row_tiles, 1, slices, keys, 2, ctas_per_sm, hold_q, guess=problem.value_dim <= 64)
-        for row_warps, row_tiles, ctas_per_sm in shapes
-        for keys in ((64, 48, 32) if row_tiles > 1 else (64, 48, 32, 16))
+        for row_warps, row_tiles, slices, ctas_per_sm in shapes
+        for keys in ((64, 48, 32) if row_tiles > 1 or (row_warps, slices) == (4, 2) and problem.absorbed else (64, 48, 32, 16))
         for hold_q in (True, False)
     ]
     return _fitting(options, problem, target)

@@ -60,7 +60,6 @@ class Mma:
     soft_exp: int = 0  # one fragment of scores in this many takes exp2 from a polynomial
     guess: bool = False  # compute a block's probabilities before knowing its maxima, which holds more registers
     stream: bool = False  # decode's tile scheduler, which always splits
-    keys_ahead: int = 128  # that it prefetches before its PDL wait
 
     @property
     def rows(self) -> int:
@@ -107,7 +106,6 @@ class Mma:
             shared = max(shared, shared_budget(target, self.ctas_per_sm + 1) + 256)
         read_once = self.stream and problem.heads_per_kv <= self.rows and not problem.sparse
         params = {"k_width": k, "v_width": v, "read_once": read_once, "storing_warps": self.warps}
-        params["keys_ahead"] = self.keys_ahead if target.has.pdl and not problem.sparse else 0
         return _variant("mma", self, problem, target, params, 32 * self.warps, shared)
 
 

@@ -107,7 +107,7 @@ def test_sparse_kernel_matches_fp64(arch, tiling, features, tmp_path):
 
 
 @pytest.mark.parametrize("most_joined", [0, 10**6], ids=["combine kernel", "one launch"])
-def test_a_decode_of_many_splits_is_joined_in_two_steps(most_joined, tmp_path, monkeypatch):
+def test_a_decode_of_many_splits_is_joined(most_joined, tmp_path, monkeypatch):
     """The first call finds junk before its PDL wait, and the second the true lengths."""
     monkeypatch.setattr(launch, "MOST_JOINED_VALUES", most_joined)
     case = Case([1, 1, 1], [30, 2600, 170], (2, 1), (16, 24), 16, sinks=torch.float32)
@@ -116,6 +116,17 @@ def test_a_decode_of_many_splits_is_joined_in_two_steps(most_joined, tmp_path, m
         first, second = (function(*tensors, **given) for _ in range(2))
     case.check(first)
     assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize(("arch", "tiling"), [("sm_90a", Wgmma(2, 16, split=True)), CASES["split"][:2]])
+def test_only_the_tail_of_an_even_batch_is_split(arch, tiling, tmp_path):
+    """Without the join, only the last wave's rows stay unwritten."""
+    batch = 3 * tiling.ctas_per_sm + 1
+    case = Case([2] * batch, [300] * batch, (2, 1), (16, 16), 16, options={"causal": True})
+    with on_host(arch, tmp_path, tiling, sms=3):
+        case.verify()
+    with on_host(arch, tmp_path, tiling, sms=3, edit=lambda source: source.replace("slot < split_tiles", "false")):
+        assert case.run()[0].isnan().flatten(1).any(1).tolist() == [False] * (2 * batch - 2) + [True] * 2
 
 
 @pytest.mark.parametrize("hint", [None, 1, 40])

@@ -19,12 +19,15 @@ from tests.command.test_command import command
 from tests.support.pairwise import EVERY_PAIR
 from tests.support.sass import miscompiled_copies
 
+SPARSE_FP8 = {"sparse": True, "scaled_v": True}
 LAYERS = {
     "llama": {"heads": 32, "kv_heads": 8, "head_dim": 128, "value_dim": 128, "page_size": 16},
     "deepseek": {"heads": 16, "kv_heads": 16, "head_dim": 192, "value_dim": 128},
     "absorbed": {"heads": 16, "kv_heads": 1, "head_dim": 64, "value_dim": 512, "page_size": 1, "absorbed": True},
     "qwen": {"heads": 24, "kv_heads": 4, "head_dim": 256, "value_dim": 256, "page_size": 1, "fp8_kv": True},
     "gpt-oss": {"heads": 64, "kv_heads": 8, "head_dim": 64, "value_dim": 64, "page_size": 64, "ver": 3},
+    "fp8 queries": {"heads": 32, "kv_heads": 8, "head_dim": 128, "value_dim": 128, "fp8_kv": True, "fp8_q": True},
+    "sparse": {"heads": 64, "kv_heads": 1, "head_dim": 64, "value_dim": 512, "absorbed": True} | SPARSE_FP8,
     "gemma": {"heads": 32, "kv_heads": 4, "head_dim": 512, "value_dim": 512, "page_size": 16},
 }
 
@@ -51,8 +54,8 @@ def test_every_call_gets_one_of_a_few_kernels_that_prewarm_builds(problem, gpu, 
 @pytest.mark.parametrize(
     ("gpu", "layer"),
     [("h100", layer) for layer in LAYERS]
-    + [("t4", layer) for layer in LAYERS if layer != "gemma" and (EVERY_PAIR or layer != "gpt-oss")]
-    + [("rtx3090", "gemma")]
+    + [("t4", layer) for layer in LAYERS if layer in ("llama", "deepseek", "absorbed", "qwen", "gpt-oss" * EVERY_PAIR)]
+    + [("rtx3090", "gemma"), ("rtx3090", "sparse"), ("a100", "sparse")]
     + [("a100", "llama"), ("a100", "qwen"), ("l40s", "absorbed"), ("b200", "deepseek"), ("rtx5090", "gpt-oss")],
 )
 def test_plans_build_well(gpu, layer):
@@ -61,11 +64,12 @@ def test_plans_build_well(gpu, layer):
         entry = Slot(program).obtain()[0]
         built = entry.metadata
         used = resources(built)
-        # A few words may spill. An array in local memory would be far more.
-        assert used["spill_bytes"] <= 256 and not re.search("warning|serialized", built.log), program.params
+        # A few words may spill, and more in the warp that finds a producer's tiles. An array would be far more.
+        most_spilled = 256 if program.name in ("attention_mma", "attention_combine") else 512
+        assert used["spill_bytes"] <= most_spilled and not re.search("warning|serialized", built.log), program.params
         if program.params.get("read_once") and target.capability >= 90:
             assert not miscompiled_copies(entry.image)
-        if program.name == "attention_wgmma":  # with fewer at launch, growing would wait for ever
+        if program.name in ("attention_wgmma", "attention_latent"):  # with fewer at launch, growing would wait for ever
             assert used["registers"] == register_budget(program.threads // 32)
 
 

@@ -13,6 +13,7 @@
 #include <deque>
 #include <functional>
 #include <set>
+#include <utility>
 #include <vector>
 
 #define __constant__
@@ -64,7 +65,8 @@ struct Thread {
   Block* block;
   std::function<bool()> ready;
   bool done = false, has_waited = false;  // the second is about the PDL wait
-  int cluster_round = 0;
+  int cluster_round = 0, polls = 0;
+  const void* polled = nullptr;
   Queue copies, mmas;
 };
 
@@ -72,7 +74,7 @@ inline Thread* self;
 inline ucontext_t scheduler;
 inline std::vector<Block> cluster;
 inline Meeting cluster_meeting;
-inline int live_threads;
+inline int live_threads, sweeps;  // a sweep gives every warp a turn
 inline bool triggered_early;  // whether a thread let the next kernel start before its own PDL wait
 
 // Unsettled memory is what the previous kernels may still be writing. It is poisoned while a thread runs that has not

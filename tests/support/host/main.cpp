@@ -79,6 +79,7 @@ static void run_cluster(Dim first, int blocks, int threads, int shared_bytes) {
   }
   while (host::live_threads) {
     int resumed = 0;
+    host::sweeps++;
     for (size_t warp = 0; warp < fibers.size(); warp += 32) {
       for (int before = -1; before != resumed;) {
         before = resumed;
