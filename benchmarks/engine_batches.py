@@ -1,6 +1,7 @@
 """Attention for the batches that engines send, beside vLLM's FlashAttention-3 and FlashMLA if vLLM is installed.
 
-Pages hold 64 keys and lie in no order, and the page table is as wide as 128k tokens. Calls rotate over several caches.
+Pages hold 64 keys unless a case says otherwise. They lie in no order, and the page table is as wide as 128k tokens.
+Calls rotate over several caches.
 """
 
 import argparse
@@ -22,7 +23,7 @@ import nvrtc_kernels as nk
 from nvrtc_kernels.tools.bench.floor import floor_us
 from nvrtc_kernels.tools.bench.timing import copies_for, graph_us, queued_us
 
-FP8, PAGE, TABLE_WIDTH, LATENT, TOP_K = torch.float8_e4m3fn, 64, 2048, 576, 2048
+FP8, PAGE, MOST_KEYS, LATENT, TOP_K = torch.float8_e4m3fn, 64, 131072, 576, 2048
 Calls = list[Callable[[], Any]]
 normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
 integers = partial(torch.tensor, dtype=torch.int32, device="cuda")
@@ -34,18 +35,19 @@ class Batch:
     heads: tuple[int, int, int] = (32, 8, 128)
     fp8: bool = False
     window: int = -1
+    page: int = PAGE
 
     @property
     def pages(self) -> list[int]:
-        return [-(-keys // PAGE) for _, keys in self.sequences]
+        return [-(-keys // self.page) for _, keys in self.sequences]
 
     @property
     def cache_bytes(self) -> int:
-        return sum(self.pages) * PAGE * math.prod(self.heads[1:]) * (2 if self.fp8 else 4)
+        return sum(self.pages) * self.page * math.prod(self.heads[1:]) * (2 if self.fp8 else 4)
 
     @cached_property
     def caches(self) -> list[Tensor]:
-        shape = 2, sum(self.pages), PAGE, *self.heads[1:]
+        shape = 2, sum(self.pages), self.page, *self.heads[1:]
         return [self.stored(normal(shape)) for _ in range(min(copies_for(self.cache_bytes), 24))]
 
     def stored(self, tensor: Tensor) -> Tensor:
@@ -55,7 +57,8 @@ class Batch:
         """As vLLM names them, for a cache of this many pages."""
         torch.manual_seed(0)
         queries, keys = zip(*self.sequences, strict=True)
-        places = integers([0, *accumulate(self.pages)][:-1])[:, None] + torch.arange(TABLE_WIDTH, device="cuda")
+        places = integers([0, *accumulate(self.pages)][:-1])[:, None]
+        places = places + torch.arange(MOST_KEYS // self.page, device="cuda")
         ones = torch.ones(len(keys), self.heads[1], device="cuda")
         return {f"{name}_descale": ones for name in "qkv" if self.fp8} | {
             "q": self.stored(normal(sum(queries), self.heads[0], self.heads[2])),
@@ -83,9 +86,10 @@ def ours(block_table: Tensor, **given: Any) -> Any:
 
 
 _DECODES = ((1, 1024),) * 63 + ((1, 65536),)
+_CHUNKS = (700, 700), (1500, 6000), (90, 20000)
 BATCHES = {
-    "decode, 1 × 1k": Batch(((1, 1024),)),
-    "decode, 16 × 1k": Batch(((1, 1024),) * 16),
+    "decode, 1 x 1k": Batch(((1, 1024),)),
+    "decode, 16 x 1k": Batch(((1, 1024),) * 16),
     "prefill of 1k": Batch(((1024, 1024),)),
     "decode at 128k, and a prefill of 2k": Batch(((1, 131072), (2048, 2048))),
     "63 decodes at 1k, one at 64k, and a prefill of 16": Batch((*_DECODES, (16, 16))),
@@ -93,6 +97,10 @@ BATCHES = {
     "512 decodes at 256, and a prefill of 64": Batch(((1, 256),) * 512 + ((64, 64),)),
     "FP8 prefill of 2k, 24/4 heads of 256": Batch(((2048, 2048),), (24, 4, 256), fp8=True),
     "FP8 prefill of 8k": Batch(((8192, 8192),), fp8=True),
+    "three prefills over longer contexts": Batch(_CHUNKS),
+    "… in pages of 16": Batch(_CHUNKS, page=16),
+    "… in pages of 1": Batch(_CHUNKS, page=1),
+    "… in FP8 pages of 1": Batch(_CHUNKS, fp8=True, page=1),
 }
 # Batch, keys, heads and queries.
 LATENT_DECODES = [(1, 32768, 16, 1), (64, 4096, 16, 1), (64, 4096, 16, 2), (1, 32768, 128, 1), (32, 4096, 64, 1)]
@@ -165,7 +173,7 @@ def appending() -> Iterator[dict[str, Any]]:
         new |= dict(zip(("rotary_cos", "rotary_sin"), normal(2, 2048, 64), strict=True))
         forms = {"plain": {"cache_seqlens": given["seqused_k"]}, "appending": new}
         calls = {name: [partial(plain, *cache, **more) for cache in batch.caches] for name, more in forms.items()}
-        yield {"case": f"{count} × 1k", "us": {name: time_calls(each) for name, each in calls.items()}}
+        yield {"case": f"{count} x 1k", "us": {name: time_calls(each) for name, each in calls.items()}}
 
 
 def flash_mla() -> Any:
@@ -204,7 +212,9 @@ def sparse_decode(peer: Any, batch: int = 64, queries: int = 2, heads: int = 128
     contenders: dict[str, Calls] = {"ours": [partial(absorbed, q.flatten(0, 1)[None], k, v, **given)]}
     if peer:
         arguments = q, cache.view(-1, PAGE, 1, 656), None, None, 512, peer.get_mla_metadata()[0]
-        contenders["flashmla"] = [lambda: peer.flash_mla_with_kvcache(*arguments, is_fp8_kvcache=True, indices=chosen)[0]]
+        contenders["flashmla"] = [
+            lambda: peer.flash_mla_with_kvcache(*arguments, is_fp8_kvcache=True, indices=chosen)[0]
+        ]
     return contenders
 
 
@@ -215,13 +225,15 @@ def sparse_prefill(peer: Any, tokens: int = 4096, heads: int = 128) -> dict[str,
         "ours": [partial(absorbed, q, cache[..., 512:], cache[..., :512], gather_kv_indices=chosen)]
     }
     if peer:
-        contenders["flashmla"] = [lambda: peer.flash_mla_sparse_fwd(q[0], cache[0], chosen[0, :, None], LATENT**-0.5)[0]]
+        contenders["flashmla"] = [
+            lambda: peer.flash_mla_sparse_fwd(q[0], cache[0], chosen[0, :, None], LATENT**-0.5)[0]
+        ]
     return contenders
 
 
 SPARSE = {
-    "sparse FP8 decode, 64 × 2 tokens, 128 heads": sparse_decode,
-    "sparse FP8 decode, 5 × 1 tokens, 64 heads": partial(sparse_decode, batch=5, queries=1, heads=64),
+    "sparse FP8 decode, 64 x 2 tokens, 128 heads": sparse_decode,
+    "sparse FP8 decode, 5 x 1 tokens, 64 heads": partial(sparse_decode, batch=5, queries=1, heads=64),
     "sparse prefill, 4,096 tokens, 128 heads": sparse_prefill,
     "sparse prefill, 1,000 tokens, 16 heads": partial(sparse_prefill, tokens=1000, heads=16),
 }
@@ -229,7 +241,7 @@ SPARSE = {
 
 def latent() -> Iterator[dict[str, Any]]:
     for sizes in LATENT_DECODES:
-        yield {"case": " × ".join(map(str, sizes)), "us": compare(latent_decode(*sizes, flash_mla()))}
+        yield {"case": " x ".join(map(str, sizes)), "us": compare(latent_decode(*sizes, flash_mla()))}
 
 
 def sparse() -> Iterator[dict[str, Any]]:

@@ -33,13 +33,19 @@ PROCESSES = multiprocessing.get_context("spawn")
 
 
 class Engine:
+    parts, options = PARTS, OPTIONS
+    cached_tokens = max(BATCHES) * (CONTEXT + STEPS + 96)  # with some further steps, and the last page
+
     def __init__(self, folder: Path, c: dict[str, Any]) -> None:
         from vllm import LLM, SamplingParams
 
-        tokens = max(BATCHES) * (CONTEXT + STEPS + 96)  # with some further steps, and the last page
-        cache = tokens * c["num_hidden_layers"] * c["num_key_value_heads"] * c["head_dim"] * 4
-        self.llm = LLM(str(folder), kv_cache_memory_bytes=cache, **OPTIONS)
+        cache = self.cached_tokens * c["num_hidden_layers"] * c["num_key_value_heads"] * c["head_dim"] * 4
+        self.llm = LLM(str(folder), kv_cache_memory_bytes=cache, **self.options)
         self.greedy = partial(SamplingParams, temperature=0, ignore_eos=True, detokenize=False)
+
+    def warm_up(self) -> None:
+        """Some kernels compile at their first call."""
+        self.step(max(BATCHES))
 
     def logprobs(self) -> list[float]:
         """Of a prompt's own tokens."""
@@ -78,11 +84,11 @@ def prewarm(folder: Path) -> None:
     nk.prewarm(folder, ops=("linear", "moe"))
 
 
-def serve(name: str, folder: Path, parts: str, pipe: Connection) -> None:
+def serve(kind: type[Engine], name: str, folder: Path, parts: str, pipe: Connection) -> None:
     """Answers each name of a method with its result, until the pipe closes."""
     os.environ["NVRTC_KERNELS_ENABLE"] = parts
-    engine = Engine(folder, MODELS[name][0])
-    engine.step(max(BATCHES))  # some kernels compile at their first call
+    engine = kind(folder, MODELS[name][0])
+    engine.warm_up()
     with contextlib.suppress(EOFError, BrokenPipeError):
         pipe.send(engine.logprobs())
         while True:
@@ -99,7 +105,7 @@ def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> d
     return {"ms": ms, "correlation": statistics.correlation(*logprobs.values())}
 
 
-def measure(*names: str) -> dict[str, Any]:
+def measure(*names: str, kind: type[Engine] = Engine, compare: Any = compare) -> dict[str, Any]:
     """By model: each turn's milliseconds, and how well the two engines' log-probabilities agree."""
     with tempfile.TemporaryDirectory() as root:
         folders = {name: Path(root, str(index)) for index, name in enumerate(names)}
@@ -108,9 +114,9 @@ def measure(*names: str) -> dict[str, Any]:
         pipes: dict[str, dict[str, Connection]] = {name: {} for name in names}
         engines = [start(prewarm, folder) for folder in folders.values()]
         try:
-            for name, side in ((name, side) for name in names for side in PARTS):
+            for name, side in ((name, side) for name in names for side in kind.parts):
                 pipes[name][side], theirs = PROCESSES.Pipe()
-                engines.append(start(serve, name, folders[name], PARTS[side], theirs))
+                engines.append(start(serve, kind, name, folders[name], kind.parts[side], theirs))
                 theirs.close()  # so that an engine's failure ends our wait
             logprobs = {name: {side: pipe.recv() for side, pipe in own.items()} for name, own in pipes.items()}
             return {name: compare(pipes[name], logprobs[name]) for name in names}

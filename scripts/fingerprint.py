@@ -122,13 +122,14 @@ def call(op: str, problem: Any, target: Target) -> None:
             fp4.launch(new(rows, problem.k // 2, dtype=torch.uint8), other, other, other, other, None, None, None)
     elif op == "fp4_quantize":
         mm_fp4.Quantizer(problem, 0).run(new(9, problem.k), None, False, True)
-    elif op == "attention":
+    elif op == "attention" and not problem.sparse:
         options = make_options(None, True, None, None, float(problem.softcap), 0, 0, True, problem.ver)
         for rows in ROWS[::2]:
             q, qv = (new(2, rows, problem.heads, dim) for dim in (problem.head_dim, problem.value_dim))
             lead = (512, problem.page_size) if problem.page_size else (2, 4096)
             k, v = (new(*lead, problem.kv_heads, dim) for dim in (problem.head_dim, problem.value_dim))
             k, v = (each.to(torch.float8_e4m3fn) if problem.fp8_kv else each for each in (k, v))
+            q = q.to(k.dtype) if problem.fp8_q else q
             pages = new(2, 256, dtype=torch.int32) if problem.page_size else None
             inputs = Inputs(q, k, v, qv if problem.absorbed else None, *[None] * 4, pages, *[None] * 4)
             attention.Call(inputs, options, None).run(inputs, None)
@@ -152,6 +153,7 @@ def launches_of(op: str, problem: Any, target: Target) -> list[str]:
         patch.object(tensor_map, "encode", lambda *shape: digest(repr(shape[2:]).encode()).encode()),
         patch.object(attention, "_is_admitted", lambda device: True),
         patch.multiple(attention, current_stream=abs),
+        patch("nvrtc_kernels.ops.attention.launch.TICKET", 1),
         patch.multiple(linear, current_stream=abs, TICKET=1),  # each process draws its own
         patch.multiple(moe, current_stream=abs),
         patch.multiple(mm_fp4, current_stream=abs),

@@ -37,13 +37,14 @@ CHECKPOINTS = {f"ModelOpt `{name}`": {"quant_algo": name} for name in MODELOPT_A
     "compressed-tensors MXFP4": compressed("float", 4, False, group_size=32),
     "compressed-tensors MXFP8": compressed("float", 8, True, group_size=32),
 }
-ATTENTION = {  # the heads that share their keys, and the call's traits
-    "A paged cache, 16-bit or FP8": (8, {}),
-    "Prefill without a cache, 16-bit": (1, {"paged": False}),
-    "Prefill without a cache, FP8": (1, {"paged": False, "fp8": True}),
-    "Latent decode with up to 16 heads on a rank": (16, {"absorbed": True}),
-    "Latent decode with more heads": (32, {"absorbed": True}),
-    "Heads of 512, as in Gemma 4's global layers and DeepSeek V4": (8, {"head_dim": 512}),
+ATTENTION: dict[str, dict[str, Any]] = {
+    "A paged cache, 16-bit or FP8": {},
+    "Prefill without a cache, 16-bit": {"paged": False},
+    "Prefill without a cache, FP8": {"paged": False, "fp8": True},
+    "Dense latent decode": {"head_dim": 64},
+    "Sparse latent attention with 64 heads or more, padding included": {"sparse_heads": 64},
+    "Sparse latent attention with fewer": {"sparse_heads": 16},
+    "Heads of 512, as in Gemma 4's global layers and DeepSeek V4": {"head_dim": 512},
 }
 
 
@@ -72,10 +73,7 @@ def table(heading: str, rows: dict[str, list[str]]) -> str:
 
 
 def filled(page: str) -> str:
-    calls = {
-        name: [each.attention_answer(group, **traits) for each in SITUATIONS]
-        for name, (group, traits) in ATTENTION.items()
-    }
+    calls = {name: [each.attention_answer(**traits) for each in SITUATIONS] for name, traits in ATTENTION.items()}
     tables = {
         "weights": table("Checkpoint", {name: weight_answers(settings) for name, settings in CHECKPOINTS.items()}),
         "attention": table("Call", calls),

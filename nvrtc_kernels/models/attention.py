@@ -9,6 +9,8 @@ from ..ops.attention.problem import MAX_HEADS
 from .families import Config
 
 VISION = "vision attention"
+SPARSE_HEADS = 64  # the engines pad a rank's heads to a multiple of this for FlashMLA's main sparse kernels
+_SPARSE_DIMS = 64, 512
 _ALIASES = {
     "hidden_size": ("n_embd", "d_model"),
     "num_attention_heads": ("n_head",),
@@ -32,6 +34,7 @@ class Attention:
     softcap: bool = False
     absorbed: bool = False  # latent attention on its compressed cache, which is always paged
     cached: bool = True  # whether an engine runs it on its paged cache too
+    sparse: bool = False  # latent attention over chosen keys, which see the cache as one long sequence
 
 
 def has_attention(values: dict[str, Any]) -> bool:
@@ -47,6 +50,9 @@ def attention_layers(values: dict[str, Any], tp: int) -> Iterator[tuple[str, Att
         plain, rotary, value = map(c.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
         yield "latent attention, expanded", Attention(heads, heads, plain + rotary, value, softcap, cached=False)
         yield "latent attention, absorbed", Attention(heads, 1, rotary, rank, softcap, absorbed=True)
+        if values.get("index_topk") and (rotary, rank) == _SPARSE_DIMS:
+            padded = -(-heads // SPARSE_HEADS) * SPARSE_HEADS
+            yield "latent attention, sparse", Attention(padded, 1, rotary, rank, False, True, cached=False, sparse=True)
     else:
         yield "attention", _ordinary(c, tp, softcap)
         for name, keys in _OTHER_KINDS.items():

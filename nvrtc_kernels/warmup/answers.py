@@ -20,5 +20,5 @@ def for_attention(listing: Listing, layer: Attention, page_size: int, fp8: bool,
     """None for a call that only other callers make."""
     if listing.attention[layer] == {VISION} or (layer.cached and not page_size):
         return None
-    traits = {"paged": page_size > 0, "fp8": fp8, "absorbed": layer.absorbed, "head_dim": layer.head_dim}
-    return Situation(target.capability).attention_answer(layer.heads // layer.kv_heads, **traits)
+    traits = {"paged": page_size > 0, "fp8": fp8, "head_dim": layer.head_dim}
+    return Situation(target.capability).attention_answer(**traits, sparse_heads=layer.heads * layer.sparse)

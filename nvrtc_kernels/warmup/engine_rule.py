@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..checkpoints.algorithms import Algorithm
+from ..models.attention import SPARSE_HEADS
 from ..quant.formats import FORMATS
 from ..quant.inputs import FP8
 
 STAYS = "stays with the engine"
 _TURING, _HOPPER = 75, 90
 _NATIVE_FROM = {"FP8": 89, "FP4": 100, "MXFP8": 100}  # the first capability with tensor cores for them
-_DECODE_ROWS, _LATENT_ROWS = 32, 16  # queries times the heads that share their keys
 _WIDEST_HEAD = 256
 
 
@@ -67,30 +67,29 @@ class Situation:
         return "ours, with FP8 activations" if self.input_format(algorithm) else "ours"
 
     def reason_to_leave_attention(
-        self, rows: int = 1, *, paged: bool = True, fp8: bool = False, absorbed: bool = False, head_dim: int = 128
+        self, *, paged: bool = True, fp8: bool = False, head_dim: int = 128, sparse_heads: int = 0
     ) -> str | None:
-        """`rows` is the most queries of a sequence, times the heads that share their keys."""
+        """`sparse_heads` is the number of heads in a call with chosen keys."""
         if head_dim > _WIDEST_HEAD:
             return f"its heads are wider than {_WIDEST_HEAD}, and we have measured no win over the engine there"
-        if fp8 and not paged:
+        if fp8 and not paged and not sparse_heads:
             return "it is FP8 prefill without a cache, which FlashAttention multiplies natively"
+        if sparse_heads and self.capability // 10 == 12:
+            return "the engine does not call FlashMLA on this GPU"
         if self.capability > _HOPPER and self.capability // 10 != 12:
             return "the engine has kernels for this GPU's tensor cores, and we have measured no win"
         if self.capability != _HOPPER:  # the engine has FlashAttention-2
             return None
         if self.is_deterministic:
-            return "FlashAttention-3 is faster in some batches, and a change of kernel would change a token's bits"
-        if absorbed and rows > _LATENT_ROWS:
-            return f"FlashAttention-3 is faster in latent attention with more than {_LATENT_ROWS} heads times queries"
-        if paged and rows > _DECODE_ROWS:
-            return "FlashAttention-3 is faster in prefill over a paged cache"
+            return "we have measured no win over the engine in decode without split-KV"
+        if 0 < sparse_heads < SPARSE_HEADS:
+            return f"FlashMLA is faster in sparse attention with fewer than {SPARSE_HEADS} heads"
         return None
 
-    def attention_answer(self, group: int, **traits: Any) -> str:
-        """`group` heads share their keys."""
+    def attention_answer(self, **traits: Any) -> str:
+        if traits.get("sparse_heads") and self.capability < _HOPPER:
+            return f"{STAYS}: the engine's indexer needs Hopper or later"
         if self.capability == _TURING:
             return f"{STAYS}: the engine does not call FlashAttention on this GPU"
-        if reason := self.reason_to_leave_attention(group, **traits):
-            return f"{STAYS}: {reason}"
-        reason = self.reason_to_leave_attention(group * _DECODE_ROWS + 1, **traits)
-        return f"ours in decode; the rest {STAYS}: {reason}" if reason else "ours"
+        reason = self.reason_to_leave_attention(**traits)
+        return f"{STAYS}: {reason}" if reason else "ours"

@@ -91,6 +91,8 @@ def caches_of(layer: Attention, serving: Serving, fp8_kv: bool) -> list[tuple[in
 
     transformers, and an engine's prefill, have 16 bits and no pages. Speculative trees see any cache as pages of 1.
     """
+    if layer.sparse:  # either engine may choose the FP8 layout by itself
+        return [(0, fp8) for fp8 in sorted(serving.fp8_caches(fp8_kv or not serving.kv_dtypes))]
     sizes = 1, *(serving.page_sizes or sorted(PAGE_CLASSES))
     # Any model can be served with an FP8 cache, so by default it gets those kernels where they exist.
     fp8_kv |= not (serving.kv_dtypes or layer.absorbed or layer.head_dim % 16 or layer.value_dim % 16)
@@ -102,8 +104,12 @@ def attention_problems(
     layer: Attention, page_size: int, fp8: bool, serving: Serving, target: Target
 ) -> Iterator[tuple[str, Any]]:
     sizes = layer.heads, layer.kv_heads, layer.head_dim, layer.value_dim
+    if layer.sparse:  # the engines run it only in bf16
+        yield "attention", AttentionProblem(*sizes, absorbed=True, sparse=True, scaled_v=fp8)
+        return
     # Engines round queries to an FP8 cache's dtype, and the result's dtype then no longer follows the model's.
     for dtype in dict.fromkeys([*serving.dtypes_for(target), *([_usual_dtype(target)] if fp8 else [])]):
-        for ver in _VERSIONS:
-            yield "attention", AttentionProblem(*sizes, dtype, fp8, page_size, layer.softcap, layer.absorbed, ver)
+        for ver, fp8_q in product(_VERSIONS, dict.fromkeys([False, fp8 and not layer.absorbed])):
+            traits = fp8, page_size, layer.softcap, layer.absorbed
+            yield "attention", AttentionProblem(*sizes, dtype, *traits, ver=ver, fp8_q=fp8_q)
         yield "merge_state", MergeProblem(layer.value_dim, dtype)

@@ -75,6 +75,8 @@ def write(name, folder):
         sizes |= {"q_lora_rank": 128, "head_dim": 64, "moe_intermediate_size": 256, "initializer_range": 0.05}
         model = tiny("deepseek_v3", **SIZES | MODELS["deepseek_v3"][0] | sizes)
         return dialects.write_checkpoint(model, dialects.native_fp8(), folder, _spare)[0]
+    if name in ("wide deepseek_v3", "wide deepseek_v32"):
+        return _write_wide_deepseek(name.removeprefix("wide "), folder)
     if name in DIALECTS:
         dialect, sizes = DIALECTS[name]
         return dialects.write_checkpoint(tiny("qwen2_moe", **SIZES | MOE | SHARED | sizes), dialect, folder, _spare)[0]
@@ -90,6 +92,16 @@ def write(name, folder):
         for key, tensor in tensors.items():
             if key.endswith((".weight_scale", ".weight_scale_2")) and tensor.dim() == 0:
                 tensor *= 2.5 if "up_proj" in key or "v_proj" in key else 1.5
+    return folder
+
+
+def _write_wide_deepseek(model_type, folder):
+    """Unquantised, with the real heads. The prompts are shorter than index_topk, so V3.2 chooses every key."""
+    sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "head_dim": 64}
+    sizes |= {"num_attention_heads": 64, "num_key_value_heads": 64, "hidden_size": 256, "q_lora_rank": 128}
+    sizes |= {"first_k_dense_replace": 2, "initializer_range": 0.04, "num_nextn_predict_layers": 0}
+    sizes |= {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128} if model_type.endswith("32") else {}
+    tiny(model_type, **SIZES | MODELS["deepseek_v3"][0] | sizes).save_pretrained(folder)
     return folder
 
 

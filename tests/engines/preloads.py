@@ -1,12 +1,14 @@
-"""What a plugin preloads, noted in place of loading it where there is no GPU."""
+"""What a plugin preloads, noted in place of loading it where there is no GPU, and what it launches."""
 
+from collections import Counter
 from dataclasses import asdict
 
 import torch
 
 from nvrtc_kernels.integrations.engines import attention, layers
+from nvrtc_kernels.jit.launch import Kernel
 
-preloaded = []
+preloaded, launched = [], Counter()
 
 
 def note(entry):
@@ -25,6 +27,12 @@ def note_weights(w, w_down=None, *, activation="swiglu", limit=None, has_bias=Fa
         note(["moe", sizes | {"up_format": w._format, "down_format": w_down._format} | function | common])
 
 
+def counted(kernel, *arguments, launch=Kernel.launch):
+    launched[kernel.program.name] += 1
+    launch(kernel, *arguments)
+
+
+Kernel.launch = counted
 if not torch.cuda.device_count():  # after is_available(), vLLM could not fork
     layers.preload = note_weights
     attention.load_problem = lambda problem: note(["attention", asdict(problem)])
@@ -32,4 +40,5 @@ if not torch.cuda.device_count():  # after is_available(), vLLM could not fork
 
 def report(model):
     methods = {name: getattr(module, "quant_method", None) for name, module in model.named_modules()}
-    return {"preloaded": preloaded, "ours": [name for name, method in methods.items() if hasattr(method, "ours")]}
+    ours = [name for name, method in methods.items() if hasattr(method, "ours")]
+    return {"preloaded": preloaded, "launched": launched, "ours": ours}

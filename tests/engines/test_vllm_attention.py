@@ -92,10 +92,11 @@ def test_a_decoder_layer(kind, backends, config):
     out = poisoned(*padded.shape, dtype=q.dtype, device="cpu")
     layer.impl.forward(layer, padded, None, None, layer.kv_cache, metadata_for(backends, q, given), out)
     case.check(out[:-3])
-    ((_, problem),) = preloads.preloaded
+    assert [each["fp8_q"] for _, each in preloads.preloaded] == [False, True][: 1 + case.fp8]
+    _, problem = preloads.preloaded[-1]
     assert (problem["page_size"], problem["fp8_kv"], problem["softcap"]) == (16, case.fp8, bool(sinks))
     if not sinks:
-        assert preloads.preloaded[0] in prewarmed(MODEL, 1, kv_dtypes=["fp8" if case.fp8 else "auto"])[0]
+        assert preloads.preloaded[-1] in prewarmed(MODEL, 1, kv_dtypes=["fp8" if case.fp8 else "auto"])[0]
 
 
 def test_an_encoder_layer(backends, config):

@@ -37,3 +37,20 @@ def test_a_default_prewarm_is_enough_for_a_default_engine(name, cache, checkpoin
     nk.prewarm(folder := checkpoint(name))
     outputs = generate(folder, tmp_path, {"enforce_eager": False, "kv_cache_dtype": cache}, NVRTC_KERNELS_JIT="0")
     assert_like_transformers(outputs, folder, slack=1 if cache == "auto" else 8)  # E4M3 has 4 bits fewer than bf16
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "cache"),
+    [
+        ("deepseek_v3", "FLASH_ATTN_MLA", "auto"),
+        ("deepseek_v3", "FLASHMLA", "auto"),
+        ("deepseek_v32", "FLASHMLA_SPARSE", "auto"),
+        ("deepseek_v32", "FLASHMLA_SPARSE", "fp8_ds_mla"),
+    ],
+)
+def test_deepseek_generates_through_the_latent_kernel(name, backend, cache, checkpoint, tmp_path):
+    job = {"model": (folder := checkpoint(f"wide {name}")), "kv_cache_dtype": cache, "attention_backend": backend}
+    (result,) = run("vllm_generate.py", [job | SHARED], tmp_path)
+    assert result["ranks"][0]["launched"].get("attention_latent")
+    assert "call stays with" not in (tmp_path / "log").read_text()
+    assert_like_transformers(result["outputs"], folder, slack=1 if cache == "auto" else 8)

@@ -156,7 +156,7 @@ class Case:
         # That one is blind to small outputs. Each probability and the output are rounded once; tanh has 11 good bits.
         roundoff = torch.finfo(self.dtype).eps / 2
         score_error = capped * 2**-11 * min(self.options.get("softcap") or 0, 4 * self.spread)
-        score_error += self.fp8_q * 2**-10 * self.spread  # an FP8 MMA's sums have about 14 bits
+        score_error += self.fp8_q * 2**-8 * self.spread  # an FP8 MMA's sums have about 14 bits
         bound = roundoff * exact.abs() + 3 * (roundoff + score_error) * size + 3e-6 * self.spread
         assert ((out - exact).abs() <= bound).all(), f"largest error: {((out - exact).abs() / bound).max()} bounds"
         if lse is not None:

@@ -82,7 +82,8 @@ def test_a_kernel_that_cannot_compile_or_would_wait_for_registers_never_runs(mon
     assert "wait for ever" in bench.Bench().build(space, [moving])[0]
 
 
-def test_the_kernel_that_combines_splits_moves_no_registers():
-    space = AttentionSpace(AttentionProblem(2, 1, 64, 64), gpu_target("h100"))
-    (tuner := bench.Bench()).foresee(space, choices := space.candidates("split prefill")[-1:])
-    assert len(space.programs(choices[0])) == 2 and tuner.build(space, choices) == [""]
+@pytest.mark.parametrize(("band", "kernels"), [("decode of 16 rows", 2), ("split prefill", 1)])
+def test_kernels_that_move_no_registers_or_have_a_fourth_warpgroup_build(band, kernels):
+    space = AttentionSpace(AttentionProblem(2, 1, 64, 64, fp8_kv=True), gpu_target("h100"))
+    (tuner := bench.Bench()).foresee(space, choices := space.candidates(band)[-1:])
+    assert len(space.programs(choices[0])) == kernels and tuner.build(space, choices) == [""]

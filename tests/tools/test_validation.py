@@ -52,7 +52,7 @@ def child_that(monkeypatch, *lines, then="pass"):
 
 
 def kernels_used():
-    return {call.kernel.program.name for call in runner._calls.values()}
+    return {each.kernel.program.name for call in runner._calls.values() for each in call.launches}
 
 
 def test_a_pass_is_stored_for_every_gpu_of_that_model_and_reported(b200, monkeypatch):

@@ -32,7 +32,7 @@ def answers(tmp_path):
         (MOE, "h100", "moe", "ours, with FP8 activations"),
         (MOE | {"hidden_act": "situ"}, "h100", "moe", f"{STAYS}nk.moe cannot run"),
         (FP8, "t4", "attention", f"{STAYS}the engine does not call FlashAttention"),
-        (FP8, "h100", "attention", "ours in decode; the rest stays"),
+        (FP8, "h100", "attention", "ours"),
         (DEEPSEEK_V4, "h100", "attention", f"{STAYS}its heads are wider"),
     ],
 )

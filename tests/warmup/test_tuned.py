@@ -192,7 +192,7 @@ def test_each_ops_calls_get_their_bands_choice(unloaded, monkeypatch):
     q, kv = (torch.empty(1, 300, count, 64, dtype=torch.bfloat16) for count in (8, 2))
     for causal in (True, False):
         call = attention.Call(Inputs(q, kv, kv, *[None] * 10), make_options(None, causal, None, 0, 0, 0, 0, 0, 4), None)
-        assert ([call.kernel.program] == chosen(heads)) == causal
+        assert ([call.launches[0].kernel.program] == chosen(heads)) == causal
 
 
 def test_a_row_keeps_its_bits_under_a_tuned_split(tmp_path):

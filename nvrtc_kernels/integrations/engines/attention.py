@@ -46,14 +46,15 @@ def sglang_kvcache(q: Tensor, k_cache: Tensor, v_cache: Tensor, **given: Any) ->
     return flash_attn_with_kvcache(q, k_cache, v_cache, **_translate(q, k_cache, given, _SGLANG_NAMES))
 
 
+def refuse_unless_off(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if value is not None and not (isinstance(value, int | float) and value == 0):
+            raise UnsupportedError(f"it sets {name}")
+
+
 def _translate(q: Tensor, k: Tensor, given: dict[str, Any], names: dict[str, str | None]) -> dict[str, Any]:
-    options = {}
-    for name, value in given.items():
-        if name not in names:
-            if value is not None and not (isinstance(value, int | float) and value == 0):
-                raise UnsupportedError(f"it sets {name}")
-        elif ours := names[name]:
-            options[ours] = value
+    refuse_unless_off({name: value for name, value in given.items() if name not in names})
+    options = {str(names[name]): value for name, value in given.items() if names.get(name)}
     # Engines pass descales for 16-bit tensors too, and FlashAttention ignores those.
     if q.dtype != FP8:
         options["q_descale"] = None
@@ -62,26 +63,20 @@ def _translate(q: Tensor, k: Tensor, given: dict[str, Any], names: dict[str, str
     return options
 
 
-def _situation(engine: Engine) -> Situation:
+def situation_of(engine: Engine) -> Situation:
     return Situation(policy.capability(), is_deterministic=engine.is_deterministic())
 
 
 def _traits(tensors: tuple[Tensor, ...], given: dict[str, Any]) -> dict[str, Any]:
     """What the engine rule asks about a call."""
     q, k = [*tensors, *(given[name] for name in ("q", "k", "k_cache") if name in given)][:2]
-    queries = q.shape[1] if q.dim() == 4 else given.get("max_seqlen_q") or len(q)
-    return {
-        "rows": queries * q.shape[-2] // k.shape[-2],
-        "paged": given.get("block_table", given.get("page_table")) is not None,
-        "fp8": k.dtype == FP8,
-        "absorbed": given.get("q_v", given.get("qv")) is not None,
-        "head_dim": q.shape[-1],
-    }
+    paged = given.get("block_table", given.get("page_table")) is not None
+    return {"paged": paged, "fp8": k.dtype == FP8, "head_dim": q.shape[-1]}
 
 
 def attend(engine: Engine, ours: Callable[..., Any], theirs: Callable[..., Any], *tensors: Any, **given: Any) -> Any:
     """Our checks come before any write, so a call that they refuse can still go to the engine."""
-    situation = _situation(engine)
+    situation = situation_of(engine)
     try:
         if reason := situation.reason_to_leave_attention(**_traits(tensors, given)):
             raise UnsupportedError(reason)
@@ -100,11 +95,13 @@ def load(
     fp8: bool = False,
     softcap: float | None = None,
     absorbed: bool = False,
+    sparse: bool = False,
 ) -> bool:
     """Loads a layer's kernels. Returns whether it has any."""
-    what = "attention with {}/{} heads of {}/{}".format(*sizes) + f" and pages of {page_size}" * bool(page_size)
-    rule = _situation(engine).reason_to_leave_attention
-    if reason := rule(sizes[0] // sizes[1], paged=page_size > 0, absorbed=absorbed, head_dim=sizes[2]):
+    what = "sparse " * sparse + "attention with {}/{} heads of {}/{}".format(*sizes)
+    what += f" and pages of {page_size}" * bool(page_size)
+    rule = situation_of(engine).reason_to_leave_attention
+    if reason := rule(paged=page_size > 0, head_dim=sizes[2], sparse_heads=sizes[0] * sparse):
         engine.keeps(what, reason)
         return False
     try:
@@ -112,7 +109,13 @@ def load(
         names = dict.fromkeys(
             map(dtype_name, (dtype, torch.bfloat16) if fp8 and policy.capability() != 75 else (dtype,))
         )
-        problems = [AttentionProblem(*sizes, name, fp8, page_size, bool(softcap), absorbed) for name in names]
+        traits = fp8 and not sparse, page_size, bool(softcap), absorbed
+        # An engine rounds the queries too, unless the layer's scales forbid it.
+        problems = [
+            AttentionProblem(*sizes, name, *traits, fp8_q=fp8_q, sparse=sparse, scaled_v=fp8 and sparse)
+            for name in names
+            for fp8_q in dict.fromkeys([False, fp8 and not absorbed])
+        ]
     except (ValueError, UnsupportedError) as error:
         engine.keeps(what, error)
         return False

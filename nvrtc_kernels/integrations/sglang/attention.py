@@ -1,4 +1,4 @@
-"""Our attention where SGLang's fa3 and fa4 backends call FlashAttention."""
+"""Our attention where SGLang's fa3 and fa4 backends call FlashAttention, and where its others call FlashMLA."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,22 +6,33 @@ from typing import Any
 
 from sglang.srt.layers.radix_attention import RadixAttention
 
+from ..engines import flash_mla
 from ..engines.attention import FP8, attend, load, sglang_kvcache, sglang_varlen
 from ..engines.engine import wrap
 from .settings import SGLANG
 
 _BACKEND = "sglang.srt.layers.attention.flashattention_backend:FlashAttentionBackend"
+_DENSE_MLA = "sglang.srt.layers.attention.flashmla_backend:FlashMLABackend"
+_SPARSE_MLA = "sglang.srt.layers.attention.dsa_backend:DeepseekSparseAttnBackend"
+_CALLERS = ("fa3", "fa4", "flashmla", "dsa", "nsa")
 
 
 def install() -> None:
     wrap(f"{_BACKEND}.flash_attn_varlen_func", "self args ver kwargs", partial(_attend, sglang_varlen))
     wrap(f"{_BACKEND}.flash_attn_with_kvcache", "self args ver kwargs", partial(_attend, sglang_kvcache))
     wrap(f"{_BACKEND}.__init__", "self model_runner ...", _start)
+    for backend in (_DENSE_MLA, _SPARSE_MLA):
+        wrap(f"{backend}._call_flash_mla_with_kvcache", "self kwargs", partial(_take, flash_mla.decode))
+    wrap(f"{_SPARSE_MLA}._call_flash_mla_sparse_fwd", "self kwargs", partial(_take, flash_mla.sparse))
     wrap("sglang.srt.model_executor.model_runner:ModelRunner.init_attention_backends", "self", _report)
 
 
 def _attend(ours: Callable[..., Any], original: Callable[..., Any], backend: Any, *tensors: Any, **given: Any) -> Any:
     return attend(SGLANG, ours, partial(original, backend), *tensors, **given)
+
+
+def _take(ours: Callable[..., Any], original: Callable[..., Any], backend: Any, **given: Any) -> Any:
+    return flash_mla.take(SGLANG, ours, partial(original, backend), **given)
 
 
 def _start(original: Callable[..., None], backend: Any, model_runner: Any, *arguments: Any, **options: Any) -> None:
@@ -52,5 +63,5 @@ def _start(original: Callable[..., None], backend: Any, model_runner: Any, *argu
 def _report(original: Callable[..., None], runner: Any) -> None:
     original(runner)
     for phase in ("prefill", "decode"):
-        if (name := getattr(runner, f"{phase}_attention_backend_str")) not in ("fa3", "fa4"):
+        if (name := getattr(runner, f"{phase}_attention_backend_str")) not in _CALLERS:
             SGLANG.keeps(f"{phase} attention", f"its backend, {name}, does not call FlashAttention")

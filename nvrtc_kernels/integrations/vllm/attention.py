@@ -1,4 +1,4 @@
-"""Our attention where vLLM's FlashAttention backends call theirs."""
+"""Our attention where vLLM's FlashAttention and FlashMLA backends call theirs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..engines import flash_mla
 from ..engines.attention import attend, load, vllm_varlen
 from ..engines.engine import require, wrap
 from .settings import VLLM
@@ -16,21 +17,27 @@ _LAYERS = "vllm.model_executor.layers.attention"
 _CALLERS = ("flash_attn", "flash_attn_diffkv", "mla.flashattn_mla", "mla.prefill.flash_attn")
 _PARAMETERS = "q k v max_seqlen_q cu_seqlens_q seqused_k q_v softmax_scale causal window_size block_table out s_aux ..."
 _PLAIN, _LATENT = f"{_BACKENDS}.flash_attn:FlashAttentionImpl", f"{_BACKENDS}.mla.flashattn_mla:FlashAttnMLAImpl"
+_DENSE_MLA, _SPARSE_MLA = f"{_BACKENDS}.mla.flashmla", f"{_BACKENDS}.mla.flashmla_sparse"
 _FP8_CACHES = ("fp8", "fp8_e4m3")
 
 
 def install() -> None:
     for module in _CALLERS:
         wrap(f"{_BACKENDS}.{module}:flash_attn_varlen_func", _PARAMETERS, partial(attend, VLLM, vllm_varlen))
+    # Where vLLM was built without FlashMLA, these names are placeholders with no parameters to check.
+    for module in (_DENSE_MLA, _SPARSE_MLA):
+        wrap(f"{module}:flash_mla_with_kvcache", "", partial(flash_mla.take, VLLM, flash_mla.decode))
+    wrap(f"{_SPARSE_MLA}:flash_mla_sparse_fwd", "", partial(flash_mla.take, VLLM, flash_mla.sparse))
+    latent = require(_LATENT), require(f"{_DENSE_MLA}:FlashMLAImpl"), require(f"{_SPARSE_MLA}:FlashMLASparseImpl")
     # A page size is known once a layer has its cache, which is before any graph is captured.
     wrap(f"{_LAYERS}:Attention.bind_kv_cache", "self kv_cache", partial(_bind, require(_PLAIN)))
-    wrap(f"{_LAYERS}:MLAAttention.bind_kv_cache", "self kv_cache", partial(_bind_latent, require(_LATENT)))
+    wrap(f"{_LAYERS}:MLAAttention.bind_kv_cache", "self kv_cache", partial(_bind_latent, latent))
     wrap(f"{_PLAIN}.__init__", "self num_heads head_size num_kv_heads attn_type ...", _start_encoder)
     prefill = f"{_BACKENDS}.mla.prefill.flash_attn:FlashAttnPrefillBackend.__init__"
     wrap(prefill, "self num_heads qk_nope_head_dim qk_rope_head_dim v_head_dim ...", _start_latent_prefill)
 
 
-def _calls_us(layer: Any, kind: type) -> bool:
+def _calls_us(layer: Any, kind: type | tuple[type, ...]) -> bool:
     if not isinstance(layer.impl, kind):
         VLLM.keeps(layer.layer_name, f"its backend, {layer.attn_backend.get_name()}, does not call FlashAttention")
     return isinstance(layer.impl, kind)
@@ -45,9 +52,12 @@ def _bind(kind: type, original: Callable[..., None], layer: Any, kv_cache: Tenso
         load(VLLM, sizes, layer.dtype, page_size=kv_cache.shape[-2], fp8=fp8, softcap=impl.logits_soft_cap)
 
 
-def _bind_latent(kind: type, original: Callable[..., None], layer: Any, kv_cache: Tensor) -> None:
+def _bind_latent(kinds: tuple[type, ...], original: Callable[..., None], layer: Any, kv_cache: Tensor) -> None:
+    """The last of the kinds is the sparse one. Of the others, only calls over a 16-bit cache are ours."""
     original(layer, kv_cache)
-    if _calls_us(layer, kind):  # it has no FP8 cache
+    if isinstance(layer.impl, kinds[-1]):
+        flash_mla.load_sparse(VLLM, layer.num_heads, kv_cache.element_size() == 1)
+    elif _calls_us(layer, kinds) and kv_cache.element_size() == 2:
         sizes = layer.num_heads, 1, layer.qk_rope_head_dim, layer.kv_lora_rank
         load(VLLM, sizes, kv_cache.dtype, page_size=kv_cache.shape[-2], absorbed=True)
 

@@ -129,7 +129,10 @@ def append_program(problem: AttentionProblem, target: Target) -> Program:
 
 
 def programs_with_append(problem: AttentionProblem, target: Target) -> list[Program]:
-    return [*programs(problem, target), append_program(problem, target)]
+    """All that a spec's line stands for. Older specs do not say whether the queries of an FP8 cache were FP8 too."""
+    twins = [replace(problem, fp8_q=True)] if problem.fp8_kv and not problem.absorbed and target.has.wgmma else []
+    layers = dict.fromkeys([problem, *twins])
+    return [*(program for layer in layers for program in programs(layer, target)), append_program(problem, target)]
 
 
 def merge_programs(problem: MergeProblem, target: Target) -> list[Program]:

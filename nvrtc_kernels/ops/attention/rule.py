@@ -47,7 +47,9 @@ def prefill_candidates(
     options = [
         Mma(row_warps, row_tiles, 1, slices, keys, 2, ctas_per_sm, hold_q, guess=problem.value_dim <= 64)
         for row_warps, row_tiles, slices, ctas_per_sm in shapes
-        for keys in ((64, 48, 32) if row_tiles > 1 or (row_warps, slices) == (4, 2) and problem.absorbed else (64, 48, 32, 16))
+        for keys in (
+            (64, 48, 32) if row_tiles > 1 or ((row_warps, slices) == (4, 2) and problem.absorbed) else (64, 48, 32, 16)
+        )
         for hold_q in (True, False)
     ]
     return _fitting(options, problem, target)

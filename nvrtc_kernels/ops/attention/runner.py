@@ -150,7 +150,7 @@ def _check_reach(inputs: Inputs) -> None:
 
 
 def _longest(call: Described) -> int:
-    """The most queries that a sequence is likely to have. Without a hint, that is all but one for each other sequence."""
+    """The most queries that a sequence is likely to have. Without a hint, each of the others may have just one."""
     sizes = call.sizes
     if call.problem.sparse or call.inputs.cu_seqlens_q is None:
         return 1 if call.problem.sparse else sizes.most_queries

@@ -18,14 +18,16 @@ class AttentionSpace(Space[AttentionProblem, Tiling]):
 
     @classmethod
     def of(cls, problem: AttentionProblem, target: Target) -> list["AttentionSpace"]:
-        return [cls(replace(problem, page_size=problem.page_class), target)]
+        return [] if problem.sparse else [cls(replace(problem, page_size=problem.page_class), target)]
 
     @property
     def label(self) -> str:
         layer = self.problem
         words = [f"attention {layer.dtype}-h{layer.heads}x{layer.kv_heads}-d{layer.head_dim}x{layer.value_dim}"]
         words += [f"pages of {layer.page_size}"] * bool(layer.page_size) + ["FP8"] * layer.fp8_kv
-        return ", ".join(words + ["softcap"] * layer.softcap + ["ver=3"] * (layer.ver == 3))
+        return ", ".join(
+            words + ["FP8 queries"] * layer.fp8_q + ["softcap"] * layer.softcap + ["ver=3"] * (layer.ver == 3)
+        )
 
     def bands(self) -> list[str]:
         return list(plan(self.problem, self.target).by_band)

@@ -189,7 +189,11 @@ class Tcgen05:
         return _producer_bytes(self, problem) + 128 + 8 * self.rows
 
     def fits(self, problem: AttentionProblem, target: Target) -> bool:
-        return not problem.fp8_kv and _tma_keys(problem, self.keys) > 0 and self.shared_bytes(problem) <= target.shared_bytes
+        return (
+            not problem.fp8_kv
+            and _tma_keys(problem, self.keys) > 0
+            and self.shared_bytes(problem) <= target.shared_bytes
+        )
 
     def variant(self, problem: AttentionProblem, target: Target) -> Variant:
         # The four warpgroups start with 128 registers per thread, and must not end with more in all.
@@ -202,7 +206,7 @@ Tiling = Mma | Wgmma | Latent | Tcgen05
 
 
 def _tma_keys(problem: AttentionProblem, block_keys: int) -> int:
-    """The keys in a TMA tile, or 0 if threads must gather them: the tiles would be too small, or the keys are chosen."""
+    """The keys in a TMA tile, or 0 if threads must gather them: the tiles would be too small, or keys are chosen."""
     keys = math.gcd(problem.page_class, block_keys)
     return keys if keys >= 8 and not problem.sparse else 0
 

@@ -112,6 +112,7 @@ def _attention(space: AttentionSpace) -> Iterator[Band]:
     bands: dict[str, list[Sequences]] = {}
     for call in calls:
         sizes = len(call.keys), sum(call.queries), max(call.queries), max(call.keys)
-        bands.setdefault(attention.band_of(problem, target, *sizes, True, call.causal), []).append(call)
+        band = attention.band_of(problem, target, *sizes, True, call.causal, is_ragged=len(call.keys) > 1)
+        bands.setdefault(band, []).append(call)
     for name, found in bands.items():
         yield Band(space, name, tuple(found), (attention.plan(problem, target).by_band[name],) * len(found))

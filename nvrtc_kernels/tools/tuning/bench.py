@@ -100,7 +100,11 @@ def _fault_of_build(slot: Slot) -> str:
     if program.target.ptx:  # the driver assembles it now, on this core, and keeps the result
         Kernel(program, 0)
     moves_registers = program.params.get("registers") or program.params.get("consumer_registers")
-    if moves_registers and program.name.endswith("wgmma") and registers != register_budget(program.threads // 32):
+    if (
+        moves_registers
+        and program.name.endswith(("wgmma", "latent"))
+        and registers != register_budget(program.threads // 32)
+    ):
         return f"starts with {registers} registers, so its setmaxnreg would wait for ever"
     return ""
 

@@ -110,6 +110,7 @@ class Attention:
         random = partial(torch.randn, dtype=TORCH_DTYPES[layer.dtype], device=self.device)
         integers = partial(torch.tensor, dtype=torch.int32, device=self.device)
         q, out = (random(sum(call.queries), layer.heads, dim) for dim in (layer.head_dim, layer.value_dim))
+        q = q.to(torch.float8_e4m3fn) if layer.fp8_q else q
         qv, softcap = random(out.shape) if layer.absorbed else None, 30.0 * layer.softcap
         page_size = layer.page_size or max(call.keys)
         pages = ceil_div(max(call.keys), page_size)
@@ -135,7 +136,9 @@ class Attention:
         last = cache[-1:] if table is None else cache.view(torch.uint8)[table[-1]].view(cache.dtype)
         k, v = keys_and_values(last.flatten(0, 1)[None, : call.keys[-1]].cpu()).values()
         last_qv = None if qv is None else qv[None, checked].cpu()
-        exact = flash_attn_func(q[None, checked].cpu(), k, v, qv=last_qv, causal=call.causal, softcap=softcap)
+        exact = flash_attn_func(
+            q[None, checked].cpu().to(out.dtype), k, v, qv=last_qv, causal=call.causal, softcap=softcap
+        )
         repeats = _repeats(is_long, out.numel() * max(call.keys))
         return Case(calls, out, checked, exact[0].to(self.device), 0.05, read_bytes, repeats)
 

@@ -50,7 +50,9 @@ def test_a_row_with_no_keys_is_zero_and_a_repeated_key_counts_twice(device, bf16
 @pytest.mark.gpu
 @pytest.mark.parametrize(("heads", "scaled"), [(128, False), (128, True), (16, True)])
 def test_a_graph_replays_with_other_indices_and_lengths(heads, scaled, bf16):
-    case = SparseCase([2, 1], [3000, 500], (heads, 1), layout=64, device="cuda", top_k=1024, scaled=scaled, counted=True)
+    case = SparseCase(
+        [2, 1], [3000, 500], (heads, 1), layout=64, device="cuda", top_k=1024, scaled=scaled, counted=True
+    )
     function, tensors, given = case.arguments()
     function(*tensors, **given)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

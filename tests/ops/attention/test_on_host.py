@@ -49,7 +49,12 @@ CASES = {
     "gather": ("sm_90a", Wgmma(2, 112, split=True), DECODE, {"heads": (3, 1), "dims": (24, 16), "layout": 1}),
     "fp8-gather": ("sm_90a", Wgmma(2, 16), PREFILL, {"dims": (144, 16), "layout": 1, "fp8": True}),
     "fp8-tma": ("sm_90a", Wgmma(2, 16, 3, True), DECODE, {"dims": (48, 240), "layout": 48, "fp8": True, "fp8_q": True}),
-    "split": ("sm_80", Mma(2, 1, 1, 1, 16, 2, 3, True, True), DECODE, {"heads": (6, 1), "dims": (16, 40), "layout": 16}),
+    "split": (
+        "sm_80",
+        Mma(2, 1, 1, 1, 16, 2, 3, True, True),
+        DECODE,
+        {"heads": (6, 1), "dims": (16, 40), "layout": 16},
+    ),
     "latent": ("sm_90a", Latent(16, split=True), ([1, 2, 0], [150, 20, 3]), LATENT | {"layout": 16, "spread": 4}),
     "fp8-latent": ("sm_90a", Latent(16), ([3, 1], [40, 0]), LATENT | {"layout": 1, "fp8": True, **FP16}),
 }

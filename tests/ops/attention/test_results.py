@@ -140,7 +140,9 @@ def test_an_fp8_prefill_keeps_the_small_probabilities_of_a_long_context(fp8_q, d
 @pytest.mark.parametrize("seed", range(6))
 def test_random_mixes_of_decodes_drafts_and_prefills(seed, device, dtype):
     draw, longest = random.Random(seed), 20_000 if device == "cuda" else 500
-    queries = [draw.choice([0, 1, 1, 1, 3, 8, 9, 40, 300][: 9 if i < 20 else 6]) for i in range(draw.choice([3, 40, 70]))]
+    queries = [
+        draw.choice([0, 1, 1, 1, 3, 8, 9, 40, 300][: 9 if i < 20 else 6]) for i in range(draw.choice([3, 40, 70]))
+    ]
     keys = [int(longest ** draw.random()) for _ in queries]
     options = {"causal": True, "window_size": (draw.choice([-1, 900]), 0), "sm_margin": draw.choice([0, 100])}
     case = Case([*queries, 70], [*keys, longest], (8, 2), (64, 64), 16, dtype, device, options, torch.float32)

@@ -131,6 +131,15 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   for (int lane = 0; lane < 32; lane++) votes |= unsigned(*(bool*)all[lane]) << lane;
   return votes;
 }
+template <class T>
+T reduce_warp(T value, auto join) {
+  const auto all = host::exchange(&value, sizeof value);
+  value = *(T*)all[0];
+  for (int lane = 1; lane < 32; lane++) value = join(value, *(T*)all[lane]);
+  return value;
+}
+inline unsigned __reduce_add_sync(unsigned, unsigned value) { return reduce_warp(value, std::plus{}); }
+inline int __reduce_max_sync(unsigned, int value) { return reduce_warp(value, std::ranges::max); }
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 inline bool __all_sync(unsigned mask, bool vote) { return !__ballot_sync(mask, !vote); }
 inline float __fmul_rn(float a, float b) { return a * b; }
