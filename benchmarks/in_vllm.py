@@ -23,7 +23,7 @@ from random_checkpoint import MODELS, write_checkpoint
 
 import nvrtc_kernels as nk
 
-PARTS = {"off": "", "on": "linear,moe,attention"}
+PARTS = {"off": "", "on": "linear,moe,attention,step"}
 CONTEXT, PROMPT, STEPS, BATCHES = 1024, 2048, 64, (1, 16, 64)
 TURNS = {"prefill": 15, "decode": 3}  # a prefill also waits for the host, whose speed drifts
 OPTIONS: dict[str, Any] = {"skip_tokenizer_init": True, "enable_prefix_caching": False, "gpu_memory_utilization": 0.02}

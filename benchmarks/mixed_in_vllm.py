@@ -1,4 +1,4 @@
-"""Times vLLM with and without our attention, while prompts arrive beside long decodes. Both have our linear layers."""
+"""Times vLLM with and without our attention, while prompts arrive beside long decodes. Both have our other parts."""
 
 import json
 import random
@@ -17,7 +17,7 @@ STEPS, TURNS = 160, 3
 
 
 class Engine(in_vllm.Engine):
-    parts = {"off": "linear", "on": "linear,attention"}  # noqa: RUF012
+    parts = {"off": "linear,step", "on": "linear,step,attention"}  # noqa: RUF012
     # The long prompts are computed once, and then found in the prefix cache.
     options = in_vllm.OPTIONS | {"max_model_len": 32768, "enable_prefix_caching": True}
     options |= {"compilation_config": {"cudagraph_capture_sizes": [16, 24]}}

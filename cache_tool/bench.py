@@ -12,20 +12,21 @@ from nvrtc_kernels.ops.gemm.plan import MAX_ROWS
 from nvrtc_kernels.ops.gemm.problem import LinearProblem
 from nvrtc_kernels.ops.mm_fp4.problem import MmFp4Problem
 from nvrtc_kernels.ops.rowwise.plan import NormProblem
-from nvrtc_kernels.quant.formats import dtype_name
+from nvrtc_kernels.quant.formats import dtype_name, get_format
 
 from .text import AsJson, check_plot, parse_shape, print_json, print_table, split_commas
 
 T = TypeVar("T")
 _QWEN_SHAPES = ["34816x5120", "5120x17408", "248320x5120"]
 _DEFAULT_ROWS = {"linear": "1,9,16", "moe": "1,16,256,4096", "attention": "1", "mm_fp4": "1,9,16"}
-_DEFAULT_ROWS["rms_norm"] = _DEFAULT_ROWS["moe"]
+_DEFAULT_ROWS |= {"rms_norm": _DEFAULT_ROWS["moe"], "step": "1,16"}
 _FLAGS = {
     "linear": ("--shape", "--format", "--input-format", "--rows", "--batch-invariant", "--interleaved", "--plot"),
     "moe": ("--case", "--format", "--input-format", "--rows", "--batch-invariant", "--interleaved"),
     "attention": ("--case",),
     "mm_fp4": ("--shape", "--rows", "--batch-invariant", "--interleaved"),
     "rms_norm": ("--width", "--rows"),
+    "step": ("--case", "--format", "--rows"),
 }
 _TITLES = {
     "interleaved_us": "\nWith a torch kernel after each call, included",
@@ -35,13 +36,16 @@ Labelled = tuple[dict[str, object], Any]  # a table row's first columns, and its
 
 
 def bench(
-    op: Annotated[str, typer.Option(metavar="NAME", help="linear, moe, attention, mm_fp4 or rms_norm.")] = "linear",
+    op: Annotated[
+        str, typer.Option(metavar="NAME", help="linear, moe, attention, mm_fp4, rms_norm, or step for a whole layer.")
+    ] = "linear",
     case: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME",
             help="For moe: nemotron-3-super, qwen3-30b-a3b or deepseek-v3. Default: the first two. "
-            "For attention: prefill, long-prefill, decode, wide or corners. Default: all but wide.",
+            "For attention: prefill, long-prefill, decode, wide or corners. Default: all but wide. "
+            "For step: llama-3.1-8b, the default, llama-3.1-70b or qwen3-4b.",
         ),
     ] = None,
     shape: Annotated[
@@ -63,7 +67,8 @@ def bench(
         str | None,
         typer.Option(
             metavar="COUNTS",
-            help="Numbers of rows or tokens, separated by commas. Default: 1,9,16; for moe and rms_norm 1,16,256,4096.",
+            help="Numbers of rows or tokens, separated by commas. Default: 1,9,16; "
+            "for moe and rms_norm 1,16,256,4096; for step 1,16.",
         ),
     ] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Time our batch-invariant calls.")] = False,
@@ -96,6 +101,8 @@ def bench(
         pending = _moe(split_commas(case), formats, fields, counts, options)
     elif op == "rms_norm":
         pending = _rms_norm([NormProblem(k, dtype_name(dtype)) for k in width or [4096]], counts, host)
+    elif op == "step":
+        pending = _step(split_commas(case), formats, dtype_name(dtype), counts)
     elif op == "mm_fp4":
         pending = _mm_fp4(split_commas(shape), dtype_name(dtype), batch_invariant, counts, options)
     else:
@@ -148,6 +155,15 @@ def _rms_norm(problems: list[NormProblem], rows: list[int], host: bool) -> Itera
     from nvrtc_kernels.tools.bench.rms_norm import measure
 
     return (({"K": cell.k, "M": cell.rows}, cell) for problem in problems for cell in measure(problem, rows, host))
+
+
+def _step(models: list[str], formats: list[str], dtype: str, rows: list[int]) -> Iterable[Labelled]:
+    from nvrtc_kernels.tools.bench.step import MODELS, measure
+
+    names = _pick("--case", models or list(MODELS)[:1], {name: name for name in MODELS})
+    checked = [get_format(format).name for format in formats]
+    cells = (cell for name in names for format in checked for cell in measure(name, format, dtype, rows))
+    return (({"layer": f"{cell.model}, {cell.format}", "M": cell.rows}, cell) for cell in cells)
 
 
 def _moe(

@@ -44,8 +44,8 @@ def prewarm(
         list[str] | None,
         typer.Option(
             metavar="NAMES",
-            help="Some of linear,moe,attention,mm_fp4,rms_norm. "
-            "Default: the first three, and mm_fp4 for SM120 and SM121.",
+            help="Some of linear,moe,attention,rms_norm,gated_activation,rotary,mm_fp4. "
+            "Default: all, but mm_fp4 only for SM120 and SM121, and rms_norm only for the hidden size.",
         ),
     ] = None,
     batch_invariant: layers.BatchInvariant = False,

@@ -44,7 +44,7 @@ def test_spec_format_1(empty_cache):
 
 
 def test_spec_format_1_of_every_op(empty_cache):
-    text = "".join((STORED / f"spec-1-{name}.jsonl").read_text() for name in ("every-op", "rms-norm"))
+    text = "".join((STORED / f"spec-1-{name}.jsonl").read_text() for name in ("every-op", "rms-norm", "step"))
     requests = read_spec(text)
     assert [request.op for request in requests] == list(OPS)
     for request, line in zip(requests, text.splitlines(), strict=True):

@@ -57,4 +57,6 @@ OPS = {
     "fp4_quantize": Op(QuantizeProblem, mm_fp4.quantize_programs, follows_tma_gate=True),
     "custom": Op(custom.CustomProblem, custom.programs),
     "rms_norm": Op(rowwise.NormProblem, rowwise.programs, follows_tma_gate=True),
+    "gated_activation": Op(rowwise.ActivationProblem, rowwise.activation_programs, follows_tma_gate=True),
+    "rotary": Op(rowwise.RotaryProblem, rowwise.rotary_programs, follows_tma_gate=True),
 }

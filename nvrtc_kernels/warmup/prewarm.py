@@ -1,5 +1,6 @@
 """nk.prewarm: builds kernels ahead of serving, with no GPU."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -24,7 +25,7 @@ from ..ops.registry import OPS
 from ..quant.formats import get_format
 from . import answers
 from .engine_rule import STAYS
-from .problems import Serving, attention_problems, caches_of, fp4_problems, norm_problems, weight_problems
+from .problems import Serving, attention_problems, caches_of, fp4_problems, step_problems, weight_problems
 from .tuned import Tunings
 
 if TYPE_CHECKING:
@@ -117,10 +118,18 @@ class Job:
                 self._note(f"{name} weights take no FP8 activations, so they get only their 16-bit kernels")
         for experts in listing.experts:
             add("moe", ["experts"], partial(weight_problems, experts, serving))
-        for key, width in listing.norms.items() if "rms_norm" in ops else ():  # no integration calls it unasked
-            if not add("rms_norm", [key], partial(norm_problems, width, serving)):
+        for key, width in listing.norms.items() if "rms_norm" in ops else ():
+            if not add("rms_norm", [key], partial(step_problems, "rms_norm", width, serving)):
                 gpus = [target.name for target in targets]
                 self.report.shapes.append({"op": "rms_norm", "k": width, "layers": [key], "gpus": gpus})
+        # These few small kernels have no shapes in the report. The plugin leaves a width that they refuse.
+        if "hidden_size" in listing.norms:
+            heads = [("rotary", layer.head_dim) for layer in listing.attention if layer.cached and not layer.absorbed]
+            for op, width in [("rms_norm", listing.norms["hidden_size"]), ("gated_activation", 0), *heads]:
+                with contextlib.suppress(ValueError, UnsupportedError):
+                    for target in targets if op in wanted else ():
+                        for _, problem in step_problems(op, width, serving, target):
+                            self._add(Request(op, problem, target))
         for attention, names in listing.attention.items():
             for page_size, fp8 in caches_of(attention, serving, listing.fp8_kv):
                 refused = add("attention", names, partial(attention_problems, attention, page_size, fp8, serving))
@@ -217,7 +226,7 @@ def model_listing(
     if bad := [tp for tp in tps if type(tp) is not int or not 1 <= tp <= MAX_TP]:
         raise ValueError(f"tp must be an integer from 1 to {MAX_TP}, not {bad[0]!r}")
     source, sizes = find_source(model), dict.fromkeys(tps or [1])
-    needs_no_weights = ops and {*ops} <= {"attention", "merge_state", "rms_norm"}
+    needs_no_weights = ops and {*ops} <= {"attention", "merge_state", "rms_norm", "gated_activation", "rotary"}
     listing = Listing() if needs_no_weights else list_layers(source, sizes, expert_parallel, format)
     add_attention(listing, source, sizes)
     listing.fp16 = "float16" in (source.text_config.get("dtype"), source.text_config.get("torch_dtype"))

@@ -17,7 +17,7 @@ from nvrtc_kernels.warmup.problems import Serving
 from tests.support.twins import load, write_twin
 
 HERE = Path(__file__).parent
-ALL = "linear,moe,attention"
+ALL = "linear,moe,attention,step"
 
 
 def free_port():
@@ -55,8 +55,12 @@ def run(*arguments, **env):
 
 @torch.no_grad()
 def assert_like_transformers(outputs, folder, same_tokens=False, slack=1):
-    """Against the same model with dequantised weights, to within what bf16 costs transformers itself."""
-    twin = folder.with_name("twin") if folder.name == "model" else write_twin(folder, Path(f"{folder}-twin"))
+    """Against the same model with dequantised weights, to within what bf16 costs transformers itself.
+
+    Returns the median error.
+    """
+    twin = folder.with_name("twin") if folder.name == "model" else Path(f"{folder}-twin")
+    twin = twin if twin.exists() else write_twin(folder, twin)
     models = [load(twin, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
     tokens, found = (torch.tensor([each[key] for each in outputs]).flatten(0, 1) for key in ("tokens", "logprobs"))
     texts = [torch.tensor([prompt + each["tokens"][:-1]]) for prompt, each in zip(PROMPTS, outputs, strict=True)]
@@ -73,6 +77,7 @@ def assert_like_transformers(outputs, folder, same_tokens=False, slack=1):
     shortfall = exact.amax(1) - exact.gather(1, tokens[:, None])[:, 0]
     assert (shortfall <= (0 if same_tokens else 2 * (found - exact).abs().amax(1))).all()
     assert (shortfall == 0).sum() >= len(tokens) - 2 * slack
+    return errors.median()
 
 
 def prewarmed(folder, tp, expert_parallel=False, **serving):

@@ -71,4 +71,4 @@ def test_another_attention_backend_gets_a_line_and_no_kernels(checkpoint, tmp_pa
 def test_a_wrong_switch_stops_the_engine(checkpoint, tmp_path):
     job = jobs(checkpoint("tiny_llama_fp8"))
     results, log = start("sglang_generate.py", job, tmp_path, "sglang", NVRTC_KERNELS_ENABLE="linear,atention")
-    assert not results and "NVRTC_KERNELS_ENABLE must list some of linear,moe,attention, not 'atention'" in log
+    assert not results and "NVRTC_KERNELS_ENABLE must list some of linear,moe,attention,step, not 'atention'" in log

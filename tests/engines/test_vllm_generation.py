@@ -66,7 +66,8 @@ def test_what_quantize_model_saves_generates(format, checkpoint, tmp_path):
 def test_a_compiled_model_generates(checkpoint, tmp_path):
     folder = checkpoint("qwen3_moe")
     (result,) = run("vllm_generate.py", [{"model": folder, "enforce_eager": False}], tmp_path)
-    assert "saved AOT compiled function" in (tmp_path / "log").read_text()
+    log = (tmp_path / "log").read_text()
+    assert "saved AOT compiled function" in log and "serves rotary for heads of 32 with their norms" in log
     assert_like_transformers(result["outputs"], folder)
     assert_prewarmed(result["ranks"][0], folder, 1)
 

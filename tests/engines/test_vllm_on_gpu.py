@@ -4,7 +4,7 @@ import json
 
 import pytest
 from checkpoints import MAKERS
-from runs import assert_like_transformers, run
+from runs import ALL, assert_like_transformers, run
 
 import nvrtc_kernels as nk
 
@@ -15,6 +15,7 @@ SHARED = {"gpu_memory_utilization": 0.01, "max_num_batched_tokens": 2048}  # tes
 def generate(folder, tmp_path, options=(), **env):
     (result,) = run("vllm_generate.py", [{"model": folder} | SHARED | dict(options)], tmp_path, **env)
     assert result["ranks"][0]["ours"] and "nvrtc_kernels: serves attention" in (tmp_path / "log").read_text()
+    assert result["ranks"][0]["launched"].get("rms_norm")
     return result["outputs"]
 
 
@@ -37,6 +38,16 @@ def test_a_default_prewarm_is_enough_for_a_default_engine(name, cache, checkpoin
     nk.prewarm(folder := checkpoint(name))
     outputs = generate(folder, tmp_path, {"enforce_eager": False, "kv_cache_dtype": cache}, NVRTC_KERNELS_JIT="0")
     assert_like_transformers(outputs, folder, slack=1 if cache == "auto" else 8)  # E4M3 has 4 bits fewer than bf16
+
+
+@pytest.mark.parametrize("name", ["dialects/awq_dense", "qwen3_moe"])
+def test_the_part_step_is_no_less_exact_than_vllm_s_own_kernels(name, checkpoint, tmp_path):
+    folder, errors = checkpoint(name), []
+    for parts in ("linear,moe,attention", ALL):
+        (result,) = run("vllm_generate.py", [{"model": folder} | SHARED], tmp_path, NVRTC_KERNELS_ENABLE=parts)
+        assert ("rotary" in result["ranks"][0]["launched"]) == (parts == ALL)
+        errors.append(assert_like_transformers(result["outputs"], folder))
+    assert "and the cache write" in (tmp_path / "log").read_text() and errors[1] <= 1.15 * errors[0]
 
 
 @pytest.mark.parametrize(

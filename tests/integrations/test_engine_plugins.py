@@ -44,7 +44,7 @@ def test_the_switches(monkeypatch):
         check_switches()
     monkeypatch.setenv("NVRTC_KERNELS_ENABLE", "1")
     for plugin, error in ((vllm, ValueError), (sglang, SystemExit)):  # SGLang swallows any Exception
-        with pytest.raises(error, match="NVRTC_KERNELS_ENABLE must list some of linear,moe,attention, not '1'"):
+        with pytest.raises(error, match="NVRTC_KERNELS_ENABLE must list some of linear,moe,attention,step, not '1'"):
             plugin.register()
 
 

@@ -135,7 +135,7 @@ def test_it_builds_without_spills(gpu, k):
     built_well(*programs(NormProblem(k, "fp16"), gpu_target(gpu)))
 
 
-def test_prewarm_builds_it_only_by_name(empty_cache):
+def test_prewarm_builds_every_width_only_by_name(empty_cache):
     words = "prewarm", "--model", "llama-3.1-8b", "--gpu", "h100"
     assert "rms_norm" not in command(*words, "--dry-run")
     report = command(*words, "--ops", "rms_norm", "--json")

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-OPS = ("linear", "mm_fp4", "moe", "attention", "rms_norm")
+OPS = ("linear", "mm_fp4", "moe", "attention", "rms_norm", "step")
 TOOLS = ("memcheck", "racecheck", "synccheck")
 STAND_INS = "from tests.sanitize import use_stand_ins; use_stand_ins(); "
 

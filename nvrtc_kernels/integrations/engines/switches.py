@@ -4,7 +4,7 @@ from ...variables import choices, flag
 
 ENABLE, WEIGHT_ONLY = "NVRTC_KERNELS_ENABLE", "NVRTC_KERNELS_WEIGHT_ONLY"
 FP8_ACTIVATIONS = "NVRTC_KERNELS_FP8_ACTIVATIONS"
-PARTS = ("linear", "moe", "attention")
+PARTS = ("linear", "moe", "attention", "step")
 
 
 def enabled_parts() -> set[str]:

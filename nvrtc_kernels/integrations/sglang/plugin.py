@@ -13,6 +13,8 @@ def plug_in(parts: set[str]) -> None:
             from . import quantization
 
             quantization.install(parts)
+        if "step" in parts:
+            SGLANG.keeps("the work between the matrices", "the part `step` serves only vLLM")
         if "attention" in parts:
             from . import attention
 

@@ -20,6 +20,10 @@ def plug_in(parts: set[str]) -> None:
             from . import quantization
 
             quantization.install(parts)
+        if "step" in parts:
+            from . import step
+
+            step.install()
         if "attention" in parts:
             if require("vllm.platforms:current_platform").is_cuda():
                 from . import attention

@@ -32,8 +32,8 @@ def launch_norm(
     kernel, rows_per_cta = norm_kernel(k, x.dtype, device, target)
     results = [x.new_empty(x.shape)] if residual is None else [x.new_empty(x.shape), x.new_empty(x.shape)]
     if m := x.numel() // k:
-        (x, x_stride), (weight, _) = _usable(x), _usable(weight)
-        residual, residual_stride = (None, 0) if residual is None else _usable(residual)
+        (x, x_stride), (weight, _) = usable_rows(x), usable_rows(weight)
+        residual, residual_stride = (None, 0) if residual is None else usable_rows(residual)
         inputs = x.data_ptr(), 0 if residual is None else residual.data_ptr(), weight.data_ptr()
         sizes = x_stride // 8, residual_stride // 8, m, weight.dtype is torch.float32
         operands = *inputs, results[0].data_ptr(), results[-1].data_ptr(), *sizes, eps, offset
@@ -41,7 +41,7 @@ def launch_norm(
     return results
 
 
-def _usable(rows: Tensor) -> tuple[Tensor, int]:
+def usable_rows(rows: Tensor) -> tuple[Tensor, int]:
     """The tensor or a copy of it, with the distance between its rows."""
     stride = rows.shape[-1] if rows.is_contiguous() else row_stride_of(rows)
     if stride and stride % 8 == 0 and rows.data_ptr() % 16 == 0:

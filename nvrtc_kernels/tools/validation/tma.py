@@ -19,6 +19,8 @@ from ...ops.mm_fp4.problem import QuantizeProblem
 from ...ops.mm_fp4.runner import Quantizer
 from ...ops.moe.problem import MoeProblem
 from ...ops.moe.runner import Runner as MoeRunner
+from ...ops.rowwise.activation import launch_activation
+from ...ops.rowwise.rotary import Rotary, launch_rotary
 from ...ops.rowwise.runner import launch_norm
 from ...quant.inputs import FP8
 from ..bench import contenders, moe_contenders
@@ -56,6 +58,8 @@ def compare(device: int) -> Iterator[Comparison]:
     yield Comparison("fp4_quantize", native, portable, 0)
     native, portable = (partial(_norm_twice, x, target) for target in targets)
     yield Comparison("rms_norm", native, portable, 0)
+    native, portable = (partial(_activation_then_rotary, x, target) for target in targets)
+    yield Comparison("gated_activation and rotary", native, portable, 0)
 
     for format in CHECKED_EXPERTS:
         yield from _experts(MoeProblem(24, 640, 384, format, format), (1, 7, 30, 300), targets, timed=False)
@@ -115,3 +119,10 @@ def _experts(problem: MoeProblem, sizes: tuple[int, ...], targets: list[Target],
 def _in_rotation(calls: Sequence[Callable[[], Tensor]]) -> Callable[[], Tensor]:
     turns = cycle(calls)
     return lambda: next(turns)()
+
+
+def _activation_then_rotary(x: Tensor, target: Target) -> Tensor:
+    """The second launch may start early, and reads what the first writes."""
+    positions, rotary = torch.arange(len(x), device=x.device), Rotary(48, x[:, :32].contiguous())
+    heads = launch_activation(x, "swiglu", target)
+    return torch.cat(launch_rotary(heads, heads, heads, positions, rotary, None, target))
