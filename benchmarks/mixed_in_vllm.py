@@ -13,14 +13,15 @@ from in_vllm import prompt
 
 MODEL = "Llama-3.1-8B AWQ"
 CONTEXTS = [round(1000 * 32 ** (index / 11)) for index in range(12)]  # up to 32,000
-STEPS, TURNS = 160, 3
+STEPS, TURNS = 160, 6
 
 
 class Engine(in_vllm.Engine):
     parts = {"off": "linear,step", "on": "linear,step,attention"}  # noqa: RUF012
     # The long prompts are computed once, and then found in the prefix cache.
     options = in_vllm.OPTIONS | {"max_model_len": 32768, "enable_prefix_caching": True}
-    options |= {"compilation_config": {"cudagraph_capture_sizes": [16, 24]}}
+    # vLLM's default graphs reach 512 tokens too, in finer steps that take far longer to capture.
+    options |= {"compilation_config": {"cudagraph_capture_sizes": [16, 24, 64, 128, 192, 256, 384, 512]}}
     cached_tokens = sum(CONTEXTS) + 60_000
     turn = 0
 
@@ -54,7 +55,7 @@ def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> d
     figures = {"mean": statistics.mean, "median": statistics.median}
     figures["99th percentile"] = lambda times: statistics.quantiles(times, n=100)[-1]
     found = {side: {name: figure(times) for name, figure in figures.items()} for side, times in ms.items()}
-    return {"ms": found, "correlation": statistics.correlation(*logprobs.values())}
+    return {"ms": found, "steps": ms, "correlation": statistics.correlation(*logprobs.values())}
 
 
 def measure() -> dict[str, Any]:

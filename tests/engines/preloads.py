@@ -7,8 +7,10 @@ import torch
 
 from nvrtc_kernels.integrations.engines import attention, layers
 from nvrtc_kernels.jit.launch import Kernel
+from nvrtc_kernels.ops.rowwise import op as norm
+from nvrtc_kernels.ops.rowwise import rotary
 
-preloaded, launched = [], Counter()
+preloaded, launched, calls = [], Counter(), Counter()
 
 
 def note(entry):
@@ -32,7 +34,14 @@ def counted(kernel, *arguments, launch=Kernel.launch):
     launch(kernel, *arguments)
 
 
+def count_reference(module, name_of):
+    reference = module._reference
+    module._reference = lambda *arguments: (calls.update([name_of(*arguments)]), reference(*arguments))[1]
+
+
 Kernel.launch = counted
+count_reference(rotary, lambda *_: "rotary")
+count_reference(norm, lambda x, weight, eps, residual, offset: "norm" if residual is None else "norm with a residual")
 if not torch.cuda.device_count():  # after is_available(), vLLM could not fork
     layers.preload = note_weights
     attention.load_problem = lambda problem: note(["attention", asdict(problem)])
@@ -41,4 +50,4 @@ if not torch.cuda.device_count():  # after is_available(), vLLM could not fork
 def report(model):
     methods = {name: getattr(module, "quant_method", None) for name, module in model.named_modules()}
     ours = [name for name, method in methods.items() if hasattr(method, "ours")]
-    return {"preloaded": preloaded, "launched": launched, "ours": ours}
+    return {"preloaded": preloaded, "launched": launched, "calls": calls, "ours": ours}

@@ -72,6 +72,14 @@ def test_a_compiled_model_generates(checkpoint, tmp_path):
     assert_prewarmed(result["ranks"][0], folder, 1)
 
 
+def test_a_compiled_model_from_transformers_has_its_residuals_in_our_norms(checkpoint, tmp_path):
+    job = {"model": (folder := checkpoint("tiny_llama_mixed")), "enforce_eager": False, "model_impl": "transformers"}
+    (result,) = run("vllm_generate.py", [job | {"passes": True}], tmp_path)
+    calls = result["ranks"][0]["calls"]
+    assert calls["rotary"] and calls["norm with a residual"] > calls["norm"]
+    assert_like_transformers(result["outputs"], folder)
+
+
 @pytest.mark.parametrize("tp", [1, 2])
 def test_the_official_release_asks_for_what_prewarm_built(tp, checkpoint, tmp_path):
     """Its wheel has no CPU kernels, so models are only loaded."""

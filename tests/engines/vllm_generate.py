@@ -4,7 +4,7 @@ import json
 import sys
 
 import preloads
-import vllm_on_cpu  # noqa: F401
+import vllm_on_cpu
 from prompts import NEW_TOKENS, PROMPTS
 
 
@@ -30,6 +30,8 @@ def main(job, path):
     from vllm import LLM
 
     reload = job.pop("reload", None)
+    if job.pop("passes", False):
+        vllm_on_cpu.keep_its_passes()
     options = {"dtype": "bfloat16", "kv_cache_dtype": "auto", "enforce_eager": True, "max_model_len": 64}
     options |= {"skip_tokenizer_init": True, "max_logprobs": -1, "worker_extension_cls": "vllm_generate.Worker"}
     options |= {"kv_cache_memory_bytes": 64 << 20, "gpu_memory_utilization": 0.1, "max_num_batched_tokens": 128}

@@ -107,12 +107,27 @@ def test_the_kernels_on_the_cpu(arch, dtype, tmp_path):
         for form in list(FORMS)[:: 1 if arch == "sm_90a" else 4]:
             check_rotary(form, 7, dtype, "cpu")
         check_unknown_positions(dtype, "cpu")
+        check_tables_of_transformers(dtype, "cpu")
 
 
 def check_unknown_positions(dtype, device):
     x, positions = torch.ones(3, 16, dtype=dtype, device=device), torch.tensor([-1, 2, 2**40], device=device)
     for found in rotary.rotate(x, x, x, positions, Rotary(16, x)):
         assert found.isnan().all(1).tolist() == [True, False, True]
+
+
+def check_tables_of_transformers(dtype, device):
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    q, k, cos, sin = torch.randn(5, 6 * 64, device=device).to(dtype).split([192, 64, 64, 64], 1)
+    heads = (x.double().view(5, -1, 1, 64) for x in (q, k))
+    expected = apply_rotary_pos_emb(*heads, cos.double()[:, None], sin.double()[:, None])
+    for found, exact in zip(rotary.rotate(q, k, k, None, Rotary(64, cos, sines=sin)), expected, strict=True):
+        assert_rounded_once(found, exact.flatten(1), 1)
+
+
+def test_tables_as_transformers_has_them(device, each_dtype):
+    check_tables_of_transformers(each_dtype, device)
 
 
 def test_a_position_that_the_table_lacks_gives_nan(device, dtype):

@@ -53,8 +53,12 @@ def refuse_unless_off(arguments: dict[str, Any]) -> None:
 
 
 def _translate(q: Tensor, k: Tensor, given: dict[str, Any], names: dict[str, str | None]) -> dict[str, Any]:
-    refuse_unless_off({name: value for name, value in given.items() if name not in names})
-    options = {str(names[name]): value for name, value in given.items() if names.get(name)}
+    options = {}
+    for name, value in given.items():
+        if ours := names.get(name):
+            options[ours] = value
+        elif value is not None and name not in names:
+            refuse_unless_off({name: value})
     # Engines pass descales for 16-bit tensors too, and FlashAttention ignores those.
     if q.dtype != FP8:
         options["q_descale"] = None
@@ -69,9 +73,10 @@ def situation_of(engine: Engine) -> Situation:
 
 def _traits(tensors: tuple[Tensor, ...], given: dict[str, Any]) -> dict[str, Any]:
     """What the engine rule asks about a call."""
-    q, k = [*tensors, *(given[name] for name in ("q", "k", "k_cache") if name in given)][:2]
+    q = tensors[0] if tensors else given["q"]
+    k = tensors[1] if len(tensors) > 1 else given.get("k_cache", given.get("k"))
     paged = given.get("block_table", given.get("page_table")) is not None
-    return {"paged": paged, "fp8": k.dtype == FP8, "head_dim": q.shape[-1]}
+    return {"paged": paged, "fp8": k is not None and k.dtype == FP8, "head_dim": q.shape[-1]}
 
 
 def attend(engine: Engine, ours: Callable[..., Any], theirs: Callable[..., Any], *tensors: Any, **given: Any) -> Any:

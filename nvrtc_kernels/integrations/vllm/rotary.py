@@ -1,8 +1,7 @@
 """One kernel for an attention block's norms of q and k, its rotary, and its write into vLLM's cache."""
 
 import inspect
-from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,10 +15,10 @@ from ...errors import UnsupportedError
 from ...ops.rowwise.plan import RotaryProblem
 from ...ops.rowwise.rotary import FP8, Cache, Rotary, rotary_kernel, rotate
 from ...quant.formats import dtype_name
-from ..engines.attention_block import has_head_norms, is_usual
-from ..engines.engine import wrap
+from ..engines.attention_block import has_head_norms, is_from_transformers, is_usual
 
-_STORES = "_nvrtc_kernels_stores"  # only a block that we took has it: whether our kernel also writes its cache
+# A call from transformers with any other argument that is more than a flag keeps the block's own forward.
+_KNOWN = ("hidden_states", "position_embeddings", "attention_mask", "position_ids")
 
 
 def install() -> None:
@@ -29,33 +28,42 @@ def install() -> None:
 
 def weight_offset_of(module: Any) -> float | None:
     """What an ordinary norm adds to its weight; None for any other module."""
-    if type(module) is RMSNorm and module.has_weight and module.variance_size_override is None:
+    kind = type(module)
+    if kind.__name__.startswith("TPAware"):  # vLLM gives these to models from transformers
+        kind = kind.__bases__[-1]
+    if kind is RMSNorm and module.has_weight and module.variance_size_override is None:
         return 0.0
-    return 1.0 if type(module) is GemmaRMSNorm else None
+    return 1.0 if kind is GemmaRMSNorm else None
 
 
 def take(block: Any, config: Any, device: int | None) -> str | None:
     """Says what it took, if this is an attention block."""
     layer: Any = getattr(block, "attn", None)
-    rope = getattr(block, "rotary_emb", None)
-    if type(layer) is not Attention or rope is None:
+    if type(layer) is not Attention or not (hasattr(block, "rotary_emb") or is_from_transformers(block)):
         return None
-    forwards = ("forward", "forward_native", "forward_cuda")
-    if any(getattr(type(rope), name, None) is not getattr(RotaryEmbedding, name) for name in forwards):
-        raise UnsupportedError(f"its rotary is a {type(rope).__name__}")
-    dim, dtype = layer.head_size, config.model_config.dtype
+    dim, dtype, is_foreign = layer.head_size, config.model_config.dtype, is_from_transformers(block)
     RotaryProblem(dim, dtype_name(dtype))
-    is_plain = rope.cos_sin_cache.dtype in (dtype, torch.float32) and rope.rotary_dim % 16 == 0
-    if not is_plain or not dim == rope.head_size == layer.head_size_v or not _has_plain_norms(block, dim, dtype):
-        raise UnsupportedError("its heads, its rotary or its norms have an unusual size or dtype")
+    if not is_foreign:
+        _check_rotary(block.rotary_emb, dim, dtype)
+    if dim != layer.head_size_v or not _has_plain_norms(block, dim, dtype):
+        raise UnsupportedError("its heads or their norms have an unusual size or dtype")
     if not is_usual(block, layer.num_heads, layer.num_kv_heads, dim):
         raise UnsupportedError("its forward does more than norms of q and k, rotary and attention")
     if device is not None:
         rotary_kernel(dim, dtype, device, None)
-    names = tuple(inspect.signature(block.forward).parameters)  # models have the two in either order
-    wrap(f"{type(block).__module__}:{type(block).__qualname__}.forward", "", partial(_forward, names))
-    setattr(block, _STORES, stores := _can_store(layer, config))
+    stores = block._nvrtc_kernels_stores = _can_store(layer, config)
+    block._nvrtc_kernels_parameters = tuple(inspect.signature(block.forward).parameters)
+    block._nvrtc_kernels_forward = block.forward
+    block.forward = MethodType(_forward_of_transformers if is_foreign else _forward, block)
     return f"rotary for heads of {dim}{' with their norms' * has_head_norms(block)}{', and the cache write' * stores}"
+
+
+def _check_rotary(rope: Any, dim: int, dtype: torch.dtype) -> None:
+    forwards = ("forward", "forward_native", "forward_cuda")
+    if any(getattr(type(rope), name, None) is not getattr(RotaryEmbedding, name) for name in forwards):
+        raise UnsupportedError(f"its rotary is a {type(rope).__name__}")
+    if rope.cos_sin_cache.dtype not in (dtype, torch.float32) or rope.rotary_dim % 16 or rope.head_size != dim:
+        raise UnsupportedError("its rotary has an unusual size or dtype")
 
 
 def _has_plain_norms(block: Any, dim: int, dtype: torch.dtype) -> bool:
@@ -84,30 +92,51 @@ def _can_store(layer: Any, config: Any) -> bool:
     )
 
 
-def _forward(names: tuple[str, ...], original: Callable[..., Any], block: Any, *tensors: Any, **named: Any) -> Any:
-    given = {names[index]: tensor for index, tensor in enumerate(tensors)} | named
-    positions, hidden_states, stores = given["positions"], given["hidden_states"], getattr(block, _STORES, None)
-    if stores is None or positions.dim() != 1 or hidden_states.dim() != 2:
-        return original(block, **given)
-    layer, rope = block.attn, block.rotary_emb
-    widths = [count * layer.head_size for count in (layer.num_heads, layer.num_kv_heads, layer.num_kv_heads)]
-    q, k, v = block.qkv_proj(hidden_states)[0].split(widths, -1)
+def _named(block: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    return {block._nvrtc_kernels_parameters[index]: value for index, value in enumerate(arguments)} | named
+
+
+def _forward(block: Any, *arguments: Any, **named: Any) -> Any:
+    given, rope = _named(block, arguments, named), block.rotary_emb
+    positions, x = given["positions"], given["hidden_states"]
+    if positions.dim() != 1 or x.dim() != 2:
+        return block._nvrtc_kernels_forward(**given)
+    attended = _attend(block, block.qkv_proj(x)[0], positions, rope.cos_sin_cache, None, not rope.is_neox_style)
+    return block.o_proj(attended)[0]
+
+
+def _forward_of_transformers(block: Any, *arguments: Any, **named: Any) -> Any:
+    given = _named(block, arguments, named)
+    x, (cos, sin) = given["hidden_states"], given["position_embeddings"]
+    is_usual_call = cos.dim() == x.dim() == 3 and cos.shape[-1] == block.attn.head_size and cos.dtype == x.dtype
+    others = [value for name, value in given.items() if name not in _KNOWN]
+    if not is_usual_call or x.shape[0] != 1 or any(not isinstance(each, bool | None) for each in others):
+        return block._nvrtc_kernels_forward(**given)
+    return block.o_proj(_attend(block, block.qkv_proj(x)[0], None, cos[0], sin[0], False)[None]), None
+
+
+def _attend(
+    block: Any, qkv: Tensor, positions: Tensor | None, table: Tensor, sines: Tensor | None, interleaved: bool
+) -> Any:
+    layer, stores = block.attn, block._nvrtc_kernels_stores
+    q, k, v = qkv.split([n * layer.head_size for n in (layer.num_heads, layer.num_kv_heads, layer.num_kv_heads)], -1)
     norms: tuple[Any, ...] = None, None, 0.0, 0.0
     if has_head_norms(block):
         weights = block.q_norm.weight.detach(), block.k_norm.weight.detach()
         norms = *weights, block.q_norm.variance_epsilon, weight_offset_of(block.q_norm)
-    name, table = _encode_layer_name(layer.layer_name), rope.cos_sin_cache
-    q, k = torch.ops.vllm.nvrtc_kernels_rotary(q, k, v, positions, table, not rope.is_neox_style, *norms, stores, name)
+    name = _encode_layer_name(layer.layer_name)
+    q, k = torch.ops.vllm.nvrtc_kernels_rotary(q, k, v, positions, table, sines, interleaved, *norms, stores, name)
     # Given no k and v, the layer leaves out its own write. Attention needs our q, and so comes after ours.
-    return block.o_proj(layer(q, None, None) if stores else layer(q, k, v))[0]
+    return layer(q, None, None) if stores else layer(q, k, v)
 
 
 def _op(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    positions: Tensor,
+    positions: Tensor | None,
     table: Tensor,
+    sines: Tensor | None,
     interleaved: bool,
     q_weight: Tensor | None,
     k_weight: Tensor | None,
@@ -117,12 +146,12 @@ def _op(
     layer_name: LayerNameType,
 ) -> tuple[Tensor, Tensor]:
     _, layer, kv_cache, slots = get_attention_context(_resolve_layer_name(layer_name))
-    rotary, cache = Rotary(layer.head_size, table, interleaved, q_weight, k_weight, eps, weight_offset), None
+    rotary, cache = Rotary(layer.head_size, table, interleaved, q_weight, k_weight, eps, weight_offset, sines), None
     if stores and slots is not None and kv_cache.numel():  # vLLM's first, profiling run has no cache
         pages = (kv_cache.view(FP8) if kv_cache.element_size() == 1 else kv_cache).transpose(1, 2)
         scales = layer._k_scale.view(()), layer._v_scale.view(())
         cache = Cache(pages[..., : layer.head_size], pages[..., layer.head_size :], slots[: len(q)], *scales)
-    new_q, new_k = rotate(q, k, v, positions.long(), rotary, cache)
+    new_q, new_k = rotate(q, k, v, None if positions is None else positions.long(), rotary, cache)
     return new_q, new_k[: 0 if stores else None]
 
 

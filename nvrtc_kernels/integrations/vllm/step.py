@@ -19,10 +19,11 @@ from ...ops.rowwise.runner import norm_kernel
 from ...quant.formats import dtype_name
 from ...quant.packed import DTYPE_NAMES
 from ..engines.engine import require, wrap
+from ..engines.residuals import fold_residuals
 from . import rotary
 from .settings import VLLM
 
-_LAYERS = "vllm.model_executor.layers"
+_LAYERS, _PASSES = "vllm.model_executor.layers", "vllm.compilation.passes"
 
 
 def install() -> None:
@@ -31,6 +32,13 @@ def install() -> None:
         require(f"{_LAYERS}.{name}")
     loader = "vllm.model_executor.model_loader.base_loader:BaseModelLoader"
     wrap(f"{loader}.load_model", "self vllm_config model_config ...", _load_model)
+    require(f"{_PASSES}.inductor_pass:CallableInductorPass")
+    wrap(f"{_PASSES}.pass_manager:PostGradPassManager.configure", "self ...", _add_pass)
+
+
+def _add_pass(original: Callable[..., None], manager: Any, *arguments: Any, **options: Any) -> None:
+    original(manager, *arguments, **options)
+    manager.add(require(f"{_PASSES}.inductor_pass:CallableInductorPass")(fold_residuals))
 
 
 def _load_model(

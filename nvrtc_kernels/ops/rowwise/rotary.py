@@ -31,6 +31,7 @@ class Rotary(NamedTuple):
     k_weight: Tensor | None = None
     eps: float = 1e-6
     weight_offset: float = 0.0
+    sines: Tensor | None = None  # as transformers has them: this and the table of cosines have an entry for each column
 
 
 class Cache(NamedTuple):
@@ -42,19 +43,27 @@ class Cache(NamedTuple):
 
 
 def rotate(
-    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, rotary: Rotary, into: Cache | None = None
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, rotary: Rotary, into: Cache | None = None
 ) -> tuple[Tensor, Tensor]:
-    """q, k and v are [tokens, heads * head_dim]. Gives the new q and k; with a cache, k goes there and has no rows."""
+    """q, k and v are [tokens, heads * head_dim]. Gives the new q and k; with a cache, k goes there and has no rows.
+
+    Without positions, the tables have a row for each token.
+    """
     _check(q, k, v, positions, rotary, into)
     return (launch_rotary if q.is_cuda else _reference)(q, k, v, positions, rotary, into)
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, rotary: Rotary, into: Cache | None) -> None:
+def _check(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, rotary: Rotary, into: Cache | None) -> None:
     dim, table, device, floats = rotary.head_dim, rotary.table, q.device, (q.dtype, torch.float32)
     RotaryProblem(dim, dtype_name(q.dtype))
     for name, tensor, like in (("q", q, q), ("k", k, k), ("v", v, k)):
         check_tensor(name, tensor, (len(q), like.shape[-1] // dim * dim), (q.dtype,), device)
-    check_tensor("positions", positions, (len(q),), (torch.int64,), device)
+    if positions is not None:
+        check_tensor("positions", positions, (len(q),), (torch.int64,), device)
+    if rotary.sines is not None:
+        check_tensor("the sines", rotary.sines, table.shape, (table.dtype,), device)
+        if rotary.interleaved:
+            raise ValueError("interleaved rotary takes one table, with an entry for each pair of columns")
     check_tensor("the rotary table", table, (len(table), min(table.shape[-1] // 16 * 16, dim)), floats, device)
     if rotary.q_weight is not None:
         check_tensor("q's norm weight", rotary.q_weight, (dim,), floats, device)
@@ -75,10 +84,13 @@ def _check(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, rotary: Rotary, i
 
 @torch.no_grad()
 def _reference(
-    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, rotary: Rotary, into: Cache | None
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, rotary: Rotary, into: Cache | None
 ) -> tuple[Tensor, Tensor]:
+    positions = torch.arange(len(q)) if positions is None else positions
     known = (positions >= 0) & (positions < len(rotary.table))
-    cos, sin = rotary.table[positions * known].double().where(known[:, None], torch.nan)[:, None].chunk(2, -1)
+    tables = rotary.table.chunk(2, 1) if rotary.sines is None else (rotary.table, rotary.sines)
+    chosen = [each[positions * known].double().where(known[:, None], torch.nan)[:, None] for each in tables]
+    cos, sin = ((each, each) if rotary.sines is None else each.chunk(2, -1) for each in chosen)
     width = rotary.table.shape[1]
     halves = (slice(0, width, 2), slice(1, width, 2)), (slice(width // 2), slice(width // 2, width))
     first, second = halves[not rotary.interleaved]
@@ -90,7 +102,7 @@ def _reference(
         if weight is not None:
             x = x * (x.square().mean(-1, keepdim=True) + rotary.eps).rsqrt() * (weight.double() + rotary.weight_offset)
         a, b = x[..., first], x[..., second]
-        x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
+        x[..., first], x[..., second] = a * cos[0] - b * sin[0], b * cos[1] + a * sin[1]
         return x
 
     new_q, new_k = turned(heads_of(q), rotary.q_weight), turned(heads_of(k), rotary.k_weight)
@@ -112,7 +124,13 @@ def rotary_kernel(head_dim: int, dtype: torch.dtype, device: int, target: Target
 
 
 def launch_rotary(
-    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, rotary: Rotary, into: Cache | None, target: Target | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor | None,
+    rotary: Rotary,
+    into: Cache | None,
+    target: Target | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`target` overrules the TMA gate."""
     device, tokens, heads, kv_heads = q.get_device(), len(q), *(x.shape[1] // rotary.head_dim for x in (q, k))
@@ -121,8 +139,9 @@ def launch_rotary(
     if not q.numel():
         return outputs
     inputs, strides = zip(*map(usable_rows, (q, k, v)), strict=True)
-    constants = [None if each is None else _dense(each) for each in (rotary.q_weight, rotary.k_weight, rotary.table)]
-    positions, slots = positions.contiguous(), into and into.slots.contiguous()
+    tables = rotary.q_weight, rotary.k_weight, rotary.table, rotary.sines
+    constants = [None if each is None else _dense(each) for each in tables]
+    positions, slots = positions if positions is None else positions.contiguous(), into and into.slots.contiguous()
     operands: list[float] = [*map(_address, inputs), *strides, *map(_address, (*outputs, *constants, positions))]
     operands += len(rotary.table), 0 if slots is None else slots.data_ptr() or q.data_ptr()  # an empty one is not read
     if into:
