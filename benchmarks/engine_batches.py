@@ -253,7 +253,12 @@ PARTS: dict[str, Callable[[], Iterator[dict[str, Any]]]] = {
     part.__name__: part for part in (batches, mixes, appending, latent, sparse)
 }
 
+
+def measure(*names: str) -> dict[str, list[dict[str, Any]]]:
+    return {name: list(PARTS[name]()) for name in names or PARTS}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
-    print(json.dumps({name: list(PARTS[name]()) for name in parser.parse_args().parts}))
+    print(json.dumps(measure(*parser.parse_args().parts)))

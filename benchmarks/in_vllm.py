@@ -102,7 +102,7 @@ def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> d
             pipe.send(method)
             for key, seconds in pipe.recv().items():
                 ms[side].setdefault(key, []).append(1e3 * seconds)
-    return {"ms": ms, "correlation": statistics.correlation(*logprobs.values())}
+    return {"parts": PARTS["on"], "ms": ms, "correlation": statistics.correlation(*logprobs.values())}
 
 
 def measure(*names: str, kind: type[Engine] = Engine, compare: Any = compare) -> dict[str, Any]:

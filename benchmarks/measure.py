@@ -41,14 +41,15 @@ NATIVE = {
     "mm_fp4": "--op mm_fp4",
     "moe": "--op moe",
     "moe invariant": "--op moe --rows 256,4096 --batch-invariant",
+}
+ATTENTION = {
     "prefill": "--op attention --case prefill,long-prefill,corners",
     "attention decode": "--op attention --case decode --host",
+    "step": "--op step --case llama-3.1-8b,llama-3.1-70b,qwen3-4b --rows 1,16,64",
 }
 PORTABLE_LINEAR = {"portable decode": f"--shape {NINE}", "portable wide": f"--shape {FOUR} --rows 4096"}
-PORTABLE = {
-    "portable moe": "--op moe --rows 16,4096",
-    "portable attention": "--op attention --case prefill,decode",
-}
+PORTABLE = {"portable moe": "--op moe --rows 16,4096"}
+PORTABLE_ATTENTION = {"portable attention": "--op attention --case prefill,decode"}
 THREE = "34816x5120,7168x16384,4096x4096"
 INTEGERS = {
     "int4": f"--format int4 --shape {THREE} --rows 1,16,64,256,4096",
@@ -91,7 +92,7 @@ def benches(flags_by_section: dict[str, str]) -> dict[str, Section]:
 Stage = tuple[dict[str, str], dict[str, Section]]
 AS_AMPERE = {"NVRTC_KERNELS_ARCH": "sm_80"}
 MAIN_STAGES: list[Stage] = [
-    ({}, {"machine": partial(machine, "humming-kernels", "fa3-fwd", "transformers")} | benches(NATIVE)),
+    ({}, {"machine": partial(machine, "humming-kernels", "transformers")} | benches(NATIVE)),
     (AS_AMPERE, benches(PORTABLE)),
     ({}, {"decode step": script("decode_step", "measure")}),
     ({}, {"start-up": script("startup", "measure"), "prewarm": script("prewarm", "measure")}),
@@ -101,6 +102,13 @@ MAIN_STAGES: list[Stage] = [
 LINEAR_STAGES: list[Stage] = [
     ({}, {"linear machine": partial(machine, "humming-kernels")} | benches(LINEAR)),
     (AS_AMPERE, benches(PORTABLE_LINEAR)),
+]
+ATTENTION_STAGES: list[Stage] = [
+    ({}, {"attention machine": partial(machine, "fa3-fwd", "vllm")} | benches(ATTENTION)),
+    (AS_AMPERE, benches(PORTABLE_ATTENTION)),
+    ({}, {"engine batches": script("engine_batches", "measure")}),
+    (AS_AMPERE, {"portable sparse": script("engine_batches", "measure", "sparse")}),
+    ({}, {"mixed in vllm": script("mixed_in_vllm", "measure")}),
 ]
 FP8_STAGES: list[Stage] = [({}, {"a8 machine": partial(machine, "humming-kernels", "vllm")} | benches(FP8_INPUTS))]
 INTEGER_STAGES: list[Stage] = [
@@ -117,7 +125,7 @@ TUNING_STAGES: list[Stage] = [
 ]
 # Each run records its machine, so one can be repeated without the other.
 RUNS = {"main": MAIN_STAGES, "linear": LINEAR_STAGES, "fp8": FP8_STAGES, "integers": INTEGER_STAGES}
-RUNS |= {"vllm": ENGINE_STAGES, "tuning": TUNING_STAGES}
+RUNS |= {"attention": ATTENTION_STAGES, "vllm": ENGINE_STAGES, "tuning": TUNING_STAGES}
 
 
 def write(path: Path, results: dict[str, object]) -> None:

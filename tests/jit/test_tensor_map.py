@@ -5,7 +5,7 @@ import torch
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.jit import driver, tensor_map
-from nvrtc_kernels.ops.attention import runner
+from nvrtc_kernels.ops.attention import launch
 
 
 def has_bit(encoded):
@@ -37,7 +37,7 @@ def test_attention_goes_by_the_real_size_of_k_and_v(keys, is_large, monkeypatch)
             maps.append(tensor_map.tensor_map.__wrapped__(*shape))
         return tensor_map.tensor_map(*shape)
 
-    monkeypatch.setattr(runner, "tensor_map", noted)
+    monkeypatch.setattr(launch, "tensor_map", noted)
     q, k, v = torch.randn(3, 1, keys, 1, 128, dtype=torch.float16, device="cuda")
     expected = torch.softmax(q[0, :, 0].double() @ k[0, :, 0].double().T / 128**0.5, 1) @ v[0, :, 0].double()
     torch.testing.assert_close(nk.flash_attn_func(q, k, v)[0, :, 0].double(), expected, rtol=0, atol=2e-3)

@@ -18,7 +18,7 @@ from .tilings import COUNTER_BYTES, Variant
 
 UNBOUNDED = 2 * MAX_LENGTH
 # Heads take turns in sections whose K and V have about this many bytes, so that they stay in L2.
-SECTION_BYTES = 24 << 20
+SECTION_BYTES = 15 << 20
 # One CTA joins a decode's splits if a tile's can have at most this many values. Others take the combine kernel.
 MOST_JOINED_VALUES = 20_000
 

@@ -118,7 +118,6 @@ class Wgmma:
     stages: int = 2
     split: bool = False
     soft_exp: int = 0
-    hold_q: bool = False
     ctas_per_sm: ClassVar[int] = 1
 
     @property
@@ -127,7 +126,7 @@ class Wgmma:
 
     def _needed_registers(self, problem: AttentionProblem) -> int:
         """Of a consumer thread: an estimate."""
-        return 28 + _round_up(problem.value_dim, 32) // 2 + 3 * self.keys // 4 + self.hold_q * problem.head_dim // 4
+        return 28 + _round_up(problem.value_dim, 32) // 2 + 3 * self.keys // 4
 
     def _registers(self, problem: AttentionProblem) -> tuple[int, int]:
         """Of a producer thread and of a consumer thread."""

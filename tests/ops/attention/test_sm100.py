@@ -158,9 +158,8 @@ def as_sm100(arch="sm_100a", sms=132, **options):
     try:
         with blackwell_gpu(arch, sms, **options):
             yield
-            assert {call.kernel.program.name for call in runner._calls.values() if not call.is_empty} == {
-                "attention_tcgen05"
-            }
+            launches = [launch for call in runner._calls.values() if not call.is_empty for launch in call.launches]
+            assert {launch.kernel.program.name for launch in launches} == {"attention_tcgen05"}
     finally:
         forget_kernels()
 
