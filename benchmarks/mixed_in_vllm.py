@@ -55,7 +55,7 @@ def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> d
     figures = {"mean": statistics.mean, "median": statistics.median}
     figures["99th percentile"] = lambda times: statistics.quantiles(times, n=100)[-1]
     found = {side: {name: figure(times) for name, figure in figures.items()} for side, times in ms.items()}
-    return {"ms": found, "steps": ms, "correlation": statistics.correlation(*logprobs.values())}
+    return {"ms": found, "correlation": statistics.correlation(*logprobs.values())}
 
 
 def measure() -> dict[str, Any]:

@@ -77,11 +77,19 @@ def headlines(r: Results) -> str:
 
 
 def in_vllm(r: Results) -> str:
-    rows = [
-        (name, *(f"{off:#.3g} → {on:#.3g}" for off, on in ms.values()), f"{r[f'vllm {name}'][name]['correlation']:.3f}")
-        for name, ms in engine_runs(r).items()
-    ]
-    return table("Milliseconds, off → on | First token | A step at batch 1 | At 16 | At 64 | Correlation", rows)
+    def row(name: str, ms: dict[str, tuple[float, float]]) -> list[str]:
+        run, times = r[f"vllm {name}"][name], (f"{off:#.3g} → {on:#.3g}" for off, on in ms.values())
+        return [name, f"`{run['parts']}`", *times, f"{run['correlation']:.3f}"]
+
+    header = "Milliseconds, off → on | Parts | First token | A step at batch 1 | At 16 | At 64 | Correlation"
+    return table(header, [row(*each) for each in engine_runs(r).items()])
+
+
+def mixed_in_vllm(r: Results) -> str:
+    ms = r["mixed in vllm"]["ms"]
+    names = {"off": "vLLM's FlashAttention-3", "on": "Ours"}
+    rows = [(name, *(f"{time:#.3g}" for time in ms[side].values())) for side, name in names.items()]
+    return table(" | ".join(["Milliseconds per token", *map(str.capitalize, ms["on"])]), rows)
 
 
 def kernels(r: Results) -> str:
@@ -172,6 +180,37 @@ def attention(cells: list[Cell], r: Results) -> str:
     ours = "Ours (of the floor)" if decode else "Ours (TFLOP/s)"
     header = f"Case | {ours} | FA3 | cuDNN | Ratio | Ours, `ver=3` | Pages of 16 | Pages of 1 | Portable path | FA2"
     return table(header, map(row, cells))
+
+
+def engine_batches(r: Results) -> str:
+    found, others = r["engine batches"], ("no hint", "exact table", "apart", "16-bit q")
+    rows = [
+        (c["case"], us(c), us(c, "fa3"), speed([c], "fa3"), *(us(c, name) for name in others), us(c, "floor"))
+        for c in found["batches"]
+    ]
+    header = "Batch | Ours | FA3 | Ratio | Ours, no hint | Exact table | Apart | 16-bit queries | Floor"
+    ratios = [mix["ratio"] for mix in found["mixes"]]
+    close = sum(ratio <= 1.15 for ratio in ratios)
+    added = " and ".join(f"{c['us']['appending'] - c['us']['plain']:.1f} µs to {c['case']}" for c in found["appending"])
+    return (
+        f"{table(header, rows)}\n\nOf {len(ratios)} random mixes, {close} take at most "
+        f"1.15{X} the time of their parts run apart. The median is {median(ratios):.2f}{X}, and the worst is "
+        f"{max(ratios):.2f}{X}.\n\nIn decode, appending a key with rotary adds {added.replace(' x ', f' {X} ')}."
+    )
+
+
+def latent(r: Results) -> str:
+    rows = [
+        (c["case"], us(c), us(c, "flashmla"), speed([c], "flashmla"), us(twin(c, r["portable sparse"]["sparse"])))
+        for c in r["engine batches"]["latent"] + r["engine batches"]["sparse"]
+    ]
+    return table("Case | Ours | FlashMLA | Ratio | Portable path", rows)
+
+
+def layers(r: Results) -> str:
+    counts, models = (list(dict.fromkeys(cell[key] for cell in r["step"])) for key in ("rows", "model"))
+    rows = [(name, *(f"{us(c)} ({speed([c], 'floor')})" for c in r["step"] if c["model"] == name)) for name in models]
+    return table(" | ".join(["A layer (of the floor)", *(f"Batch {count}" for count in counts)]), rows)
 
 
 def experts(r: Results) -> str:
@@ -331,6 +370,11 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "fp4 wide": lambda r: by_rows(r["mm_fp4 wide"], lambda c: f"{us(c)} ({relative_time(c, r['wide'])})"),
     "prefill": lambda r: attention([cell for cell in r["prefill"] if "floor" not in cell["us"]], r),
     "decode": lambda r: attention([c for c in r["attention decode"] + r["prefill"] if "floor" in c["us"]], r),
+    "attention machine": lambda r: machine(r["attention machine"]),
+    "engine batches": engine_batches,
+    "mixed in vllm": mixed_in_vllm,
+    "latent": latent,
+    "layers": layers,
     "experts": experts,
     "decode step": decode_step,
     "model": model,
