@@ -68,8 +68,7 @@ def _take(module: Any, config: Any) -> str | None:
         return f"the activation {activation}"
     offset = rotary.weight_offset_of(module)
     if offset is not None and len(module.weight) == config.model_config.get_hidden_size():
-        passes = config.compilation_config.pass_config
-        if config.parallel_config.tensor_parallel_size > 1 and (passes.fuse_allreduce_rms or passes.enable_sp):
+        if config.compilation_config.pass_config.fuse_allreduce_rms and config.parallel_config.tensor_parallel_size > 1:
             raise UnsupportedError("vLLM fuses it with the all-reduce before it")
         NormProblem(len(module.weight), dtype_name(dtype))
         if device is not None:
