@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from random_checkpoint import MODELS, write_checkpoint
+from step_trace import shares
 
 import nvrtc_kernels as nk
 
@@ -29,6 +30,8 @@ TURNS = {"prefill": 15, "decode": 3}  # a prefill also waits for the host, whose
 OPTIONS: dict[str, Any] = {"skip_tokenizer_init": True, "enable_prefix_caching": False, "gpu_memory_utilization": 0.02}
 OPTIONS |= {"max_model_len": 4096, "max_num_seqs": max(BATCHES), "max_num_batched_tokens": 8192}
 OPTIONS["compilation_config"] = {"cudagraph_capture_sizes": list(BATCHES)}  # no other graph would be timed
+OPTIONS["worker_extension_cls"] = "step_trace.Worker"
+HYBRID_CACHE = 15 << 30  # a request has one large page in each of four groups of layers
 PROCESSES = multiprocessing.get_context("spawn")
 
 
@@ -40,7 +43,7 @@ class Engine:
         from vllm import LLM, SamplingParams
 
         cache = self.cached_tokens * c["num_hidden_layers"] * c["num_key_value_heads"] * c["head_dim"] * 4
-        self.llm = LLM(str(folder), kv_cache_memory_bytes=cache, **self.options)
+        self.llm = LLM(str(folder), kv_cache_memory_bytes=HYBRID_CACHE if "layer_types" in c else cache, **self.options)
         self.greedy = partial(SamplingParams, temperature=0, ignore_eos=True, detokenize=False)
 
     def warm_up(self) -> None:
@@ -75,13 +78,23 @@ class Engine:
     def decode(self) -> dict[str, float]:
         return {f"batch {batch}": self.step(batch) for batch in BATCHES}
 
+    def kernels(self, batch: int = 1) -> dict[str, float]:
+        """Each one's microseconds in a step. The profiler slows the host from then on, so this comes last."""
+        engine, steps = self.llm.llm_engine, 0
+        for index in range(batch):
+            engine.add_request(f"{time.time_ns()}", prompt(CONTEXT, index), self.greedy(max_tokens=48))
+        while engine.has_unfinished_requests():
+            if len(engine.step()) == batch and (steps := steps + 1) in (4, 20):
+                (times,) = self.llm.collective_rpc("start_trace" if steps == 4 else "end_trace")
+        return {name: us / 16 for name, us in times.items()}
+
 
 def prompt(length: int, seed: int) -> dict[str, list[int]]:
     return {"prompt_token_ids": random.Random(seed).choices(range(10, 100_000), k=length)}
 
 
 def prewarm(folder: Path) -> None:
-    nk.prewarm(folder, ops=("linear", "moe"))
+    nk.prewarm(folder, ops=("linear", "moe", "router", "rms_norm"))
 
 
 def serve(kind: type[Engine], name: str, folder: Path, parts: str, pipe: Connection) -> None:
@@ -102,7 +115,9 @@ def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> d
             pipe.send(method)
             for key, seconds in pipe.recv().items():
                 ms[side].setdefault(key, []).append(1e3 * seconds)
-    return {"parts": PARTS["on"], "ms": ms, "correlation": statistics.correlation(*logprobs.values())}
+    pipes["on"].send("kernels")
+    found = {"parts": PARTS["on"], "ms": ms, "shares": shares(pipes["on"].recv())}
+    return found | {"correlation": statistics.correlation(*logprobs.values())}
 
 
 def measure(*names: str, kind: type[Engine] = Engine, compare: Any = compare) -> dict[str, Any]:

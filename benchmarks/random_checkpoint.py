@@ -36,6 +36,15 @@ def nvfp4(experts: int, n: int, k: int, std: float) -> Tensors:
     return found | {name: torch.full((experts,), value) for name, value in factors.items()}
 
 
+def fp8(experts: int, n: int, k: int, std: float) -> Tensors:
+    factors = {"weight_scale": torch.full((experts,), std / 90), "input_scale": torch.full((experts,), 16 / 448)}
+    return {"weight": (randn(experts, n, k) * 90).clamp(-448, 448).to(E4M3)} | factors
+
+
+def nvfp4_alone(experts: int, n: int, k: int, std: float) -> Tensors:
+    return {name: each for name, each in nvfp4(experts, n, k, std).items() if name != "input_scale"}
+
+
 def fp8_block(experts: int, n: int, k: int, std: float) -> Tensors:
     scales = (torch.rand(experts, n // 128, k // 128) + 0.5) * std / 90
     return {"weight": (randn(experts, n, k) * 90).clamp(-448, 448).to(E4M3), "weight_scale_inv": scales}
@@ -59,15 +68,23 @@ LLAMA_8B = config("LlamaForCausalLM", "llama", "32 4096 14336 32 8 128 128256")
 QWEN3_8B = config("Qwen3ForCausalLM", "qwen3", "36 4096 12288 32 8 128 151936")
 QWEN3_30B = config("Qwen3MoeForCausalLM", "qwen3_moe", "48 2048 6144 32 4 128 151936", norm_topk_prob=True)
 QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+QWEN3_27B = config("Qwen3_5ForCausalLM", "qwen3_5_text", "64 5120 17408 24 4 256 248320", mamba_ssm_dtype="float32")
+QWEN3_27B |= {"layer_types": [*["linear_attention"] * 3, "full_attention"] * 16, "partial_rotary_factor": 0.25}
+QWEN3_27B |= {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "linear_conv_kernel_dim": 4}
+QWEN3_27B |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "tie_word_embeddings": False}
 GPT_OSS_20B = config("GptOssForCausalLM", "gpt_oss", "24 2880 2880 64 8 64 201088", max_position_embeddings=131072)
 GPT_OSS_20B |= {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128, "swiglu_limit": 7.0}
 ROUTERS = [f"model.layers.{index}.mlp.gate" for index in range(48)]
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head"]}
+MIXED = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}  # its layers are listed as they are written
+MIXED["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
 MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 MODELS: dict[str, tuple[dict[str, Any], dict[str, Any], Writer]] = {
     "Llama-3.1-8B NVFP4": (LLAMA_8B, NVFP4, nvfp4),
+    "Qwen3-30B-A3B NVFP4": (QWEN3_30B, NVFP4 | {"ignore": ["lm_head", *ROUTERS]}, nvfp4),
+    "Qwen3.6-27B NVFP4 and FP8": (QWEN3_27B, MIXED, nvfp4_alone),
     "Llama-3.1-8B AWQ": (LLAMA_8B, AWQ, awq),
     "Qwen3-8B block FP8": (QWEN3_8B, FP8, fp8_block),
     "Qwen3-30B-A3B block FP8": (QWEN3_30B, FP8 | {"modules_to_not_convert": ROUTERS}, fp8_block),
@@ -81,8 +98,9 @@ def linear(name: str, write: Writer, n: int, k: int, gain: float = 1, experts: i
     return {f"{name.format(e)}.{leaf}": tensor[e] for leaf, tensor in parts.items() for e in range(experts)}
 
 
-def ones(name: str, size: int) -> Tensors:
-    return {f"{name}.weight": torch.ones(size, dtype=torch.bfloat16)}
+def norm(c: dict[str, Any], name: str, size: int) -> Tensors:
+    """The hybrid's norms add 1 to their weight."""
+    return {f"{name}.weight": torch.full((size,), "layer_types" not in c, dtype=torch.bfloat16)}
 
 
 def small(name: str, *shape: int) -> Tensors:
@@ -93,12 +111,25 @@ def attention(c: dict[str, Any], at: str, write: Writer) -> Iterator[Tensors]:
     hidden, heads, dim = c["hidden_size"], c["num_attention_heads"], c["head_dim"]
     keys = c["num_key_value_heads"] * dim
     shapes = {"q": (heads * dim, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, heads * dim)}
+    if "layer_types" in c:  # q comes with a gate for the output, and the cache is FP8
+        shapes["q"] = 2 * heads * dim, hidden
+        yield {f"{at}.{name}_proj.{name}_scale": torch.tensor(16 / 448) for name in "kv"}
     for name, (n, k) in shapes.items():
         yield linear(f"{at}.{name}_proj", write, n, k, 0.3 if name == "o" else 1.5)
         if c["model_type"] == "gpt_oss":
             yield small(f"{at}.{name}_proj.bias", n) | small(f"{at}.sinks", heads)
     if c["model_type"].startswith("qwen3"):
-        yield ones(f"{at}.q_norm", dim) | ones(f"{at}.k_norm", dim)
+        yield norm(c, f"{at}.q_norm", dim) | norm(c, f"{at}.k_norm", dim)
+
+
+def delta_net(c: dict[str, Any], at: str) -> Iterator[Tensors]:
+    hidden, heads, dim = c["hidden_size"], c["linear_num_value_heads"], c["linear_value_head_dim"]
+    qkv = 2 * c["linear_num_key_heads"] * c["linear_key_head_dim"] + heads * dim
+    for name, write, n in (("qkv", fp8, qkv), ("z", fp8, heads * dim), ("a", plain, heads), ("b", plain, heads)):
+        yield linear(f"{at}.in_proj_{name}", write, n, hidden)
+    yield linear(f"{at}.out_proj", fp8, hidden, heads * dim, 0.15) | norm({}, f"{at}.norm", dim)
+    yield {f"{at}.conv1d.weight": (torch.randn(qkv, 1, c["linear_conv_kernel_dim"]) / 2).bfloat16()}
+    yield {f"{at}.{name}": torch.full((heads,), value).bfloat16() for name, value in (("A_log", -2), ("dt_bias", 0))}
 
 
 def mlp(c: dict[str, Any], at: str, write: Writer) -> Iterator[Tensors]:
@@ -122,12 +153,15 @@ def gpt_oss_mlp(c: dict[str, Any], at: str, _: Writer) -> Iterator[Tensors]:
 
 def files(c: dict[str, Any], write: Writer) -> Iterator[list[Tensors]]:
     vocab, hidden = c["vocab_size"], c["hidden_size"]
-    ends = linear("model.embed_tokens", plain, vocab, hidden, hidden**0.5), linear("lm_head", plain, vocab, hidden, 2)
-    yield [*ends, ones("model.norm", hidden)]
-    for at in (f"model.layers.{index}" for index in range(c["num_hidden_layers"])):
-        norms = (ones(f"{at}.{name}_layernorm", hidden) for name in ("input", "post_attention"))
-        feed_forward = gpt_oss_mlp if c["model_type"] == "gpt_oss" else mlp
-        yield [*norms, *attention(c, f"{at}.self_attn", write), *feed_forward(c, f"{at}.mlp", write)]
+    kinds = c.get("layer_types")
+    head = linear("lm_head", write if kinds else plain, vocab, hidden, 2)
+    yield [linear("model.embed_tokens", plain, vocab, hidden, hidden**0.5), head, norm(c, "model.norm", hidden)]
+    for index in range(c["num_hidden_layers"]):
+        at, feed_forward = f"model.layers.{index}", gpt_oss_mlp if c["model_type"] == "gpt_oss" else mlp
+        norms = (norm(c, f"{at}.{name}_layernorm", hidden) for name in ("input", "post_attention"))
+        mixer = attention(c, f"{at}.self_attn", fp8 if kinds else write)
+        mixer = delta_net(c, f"{at}.linear_attn") if kinds and kinds[index] == "linear_attention" else mixer
+        yield [*norms, *mixer, *feed_forward(c, f"{at}.mlp", write)]
 
 
 def write_checkpoint(name: str, folder: Path) -> None:
@@ -136,13 +170,19 @@ def write_checkpoint(name: str, folder: Path) -> None:
     torch.manual_seed(0)
     folder.mkdir(parents=True, exist_ok=True)
 
+    layers = {}
+
     def save(index: int, parts: list[Tensors]) -> None:
         tensors = {key: tensor.clone() for part in parts for key, tensor in part.items()}
+        for layer in (key.removesuffix(".weight_scale") for key in tensors if key.endswith(".weight_scale")):
+            is_fp8 = tensors[f"{layer}.weight"].dtype == E4M3
+            layers[layer] = {"quant_algo": "FP8"} if is_fp8 else {"quant_algo": "W4A16_NVFP4", "group_size": 16}
         save_file(tensors, folder / f"model-{index:03}.safetensors")
 
     with ThreadPoolExecutor(4) as pool:
         for each in [pool.submit(save, *file) for file in enumerate(files(c, write))]:
             each.result()
+    quantisation = quantisation | {"quantized_layers": layers} if quantisation is MIXED else quantisation
     (folder / "config.json").write_text(json.dumps(c | {"quantization_config": quantisation}))
 
 

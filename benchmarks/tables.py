@@ -85,6 +85,14 @@ def in_vllm(r: Results) -> str:
     return table(header, [row(*each) for each in engine_runs(r).items()])
 
 
+def step_shares(r: Results) -> str:
+    runs = {name: r[f"vllm {name}"][name].get("shares") for name in engine_runs(r)}
+    runs = {name: shares for name, shares in runs.items() if shares}
+    kinds = next(iter(runs.values()))
+    rows = [(name, *(f"{shares[kind]:.0%}" if shares[kind] else "" for kind in kinds)) for name, shares in runs.items()]
+    return table(" | ".join(["Share of a step at batch 1", *kinds]), rows)
+
+
 def mixed_in_vllm(r: Results) -> str:
     ms = r["mixed in vllm"]["ms"]
     names = {"off": "vLLM's FlashAttention-3", "on": "Ours"}
@@ -348,6 +356,7 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "headlines": headlines,
     "vllm machine": lambda r: machine(r["vllm machine"]),
     "vllm": in_vllm,
+    "step shares": step_shares,
     "kernels": kernels,
     "linear": linear_summary,
     "few rows": lambda r: few_rows(r["decode"] + r["fp8"], {"ours": "Ours", "humming": "Humming", "cublas": "cuBLAS"}),

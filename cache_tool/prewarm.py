@@ -44,7 +44,7 @@ def prewarm(
         list[str] | None,
         typer.Option(
             metavar="NAMES",
-            help="Some of linear,moe,attention,rms_norm,gated_activation,rotary,mm_fp4. "
+            help="Some of linear,moe,attention,rms_norm,gated_activation,rotary,router,mm_fp4. "
             "Default: all, but mm_fp4 only for SM120 and SM121, and rms_norm only for the hidden size.",
         ),
     ] = None,

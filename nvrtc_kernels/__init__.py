@@ -22,11 +22,13 @@ if TYPE_CHECKING:
     from .ops.custom.problem import TensorArg as TensorArg
     from .ops.linear.explain import explain_linear as explain_linear
     from .ops.linear.module import QuantLinear as QuantLinear
+    from .ops.linear.normed import norm_linear as norm_linear
     from .ops.linear.op import linear as linear
     from .ops.mm_fp4.op import mm_fp4 as mm_fp4
     from .ops.mm_fp4.quantize import fp4_quantize as fp4_quantize
     from .ops.moe.op import moe as moe
     from .ops.preload import preload as preload
+    from .ops.router.op import route as route
     from .ops.rowwise.op import rms_norm as rms_norm
     from .quant.packed import PackedWeight as PackedWeight
     from .quant.packed import dequantize as dequantize
@@ -56,10 +58,12 @@ _HOMES = {
     "explain_linear": ".ops.linear.explain",
     "QuantLinear": ".ops.linear.module",
     "linear": ".ops.linear.op",
+    "norm_linear": ".ops.linear.normed",
     "preload": ".ops.preload",
     "mm_fp4": ".ops.mm_fp4.op",
     "fp4_quantize": ".ops.mm_fp4.quantize",
     "moe": ".ops.moe.op",
+    "route": ".ops.router.op",
     "rms_norm": ".ops.rowwise.op",
     "PackedWeight": ".quant.packed",
     "dequantize": ".quant.packed",

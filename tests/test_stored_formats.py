@@ -44,7 +44,7 @@ def test_spec_format_1(empty_cache):
 
 
 def test_spec_format_1_of_every_op(empty_cache):
-    text = "".join((STORED / f"spec-1-{name}.jsonl").read_text() for name in ("every-op", "rms-norm", "step"))
+    text = "".join((STORED / f"spec-1-{name}.jsonl").read_text() for name in ("every-op", "rms-norm", "step", "router"))
     requests = read_spec(text)
     assert [request.op for request in requests] == list(OPS)
     for request, line in zip(requests, text.splitlines(), strict=True):
@@ -80,6 +80,12 @@ def test_pickled_weight_format_3():
 def test_pickled_weight_format_4():
     weights = torch.load(STORED / "weight-4.pt", weights_only=False)
     assert [w.input_format for w, _ in weights] == ["fp8"] * 3 and "input_scale" in repr(weights[0][0])
+    assert all(torch.equal(nk.dequantize(w), dense) for w, dense in weights)
+
+
+def test_pickled_weight_format_5():
+    weights = torch.load(STORED / "weight-5.pt", weights_only=False)
+    assert [(w.gated, w.input_format) for w, _ in weights] == [(True, None), (True, "fp8"), (True, "nvfp4")]
     assert all(torch.equal(nk.dequantize(w), dense) for w, dense in weights)
 
 

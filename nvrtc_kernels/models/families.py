@@ -5,6 +5,7 @@ from typing import Any
 
 from ..checkpoints.json_files import field, strings
 from ..quant.formats import MAX_DIM, MAX_EXPERTS, ceil_div
+from ..quant.gated import ACTIVATIONS
 from .projections import Group, Projection, Span, column, row
 
 MAX_LAYERS = 1024
@@ -210,11 +211,20 @@ def _gpt_oss(c: Config) -> Iterator[Group]:
         yield from _mlp(f"{layer}.mlp.experts", c.hidden, width, experts=experts)
 
 
+def _activation_name(values: dict[str, Any]) -> Any:
+    return next(filter(None, map(values.get, ("mlp_hidden_act", "hidden_act", "hidden_activation"))), None)
+
+
+def mlp_activation(values: dict[str, Any]) -> str | None:
+    """nk.linear's, for a dense gated MLP."""
+    activation = _ACTIVATIONS.get((str(_activation_name(values) or "silu").lower(), True))
+    return activation if activation in ACTIVATIONS else None
+
+
 def experts_function(values: dict[str, Any], gated: bool) -> tuple[str, float | None, bool]:
     """nk.moe's activation and limit, and whether there are biases. Raises ValueError if it has no such activation."""
-    names = (values.get(key) for key in ("mlp_hidden_act", "hidden_act", "hidden_activation"))
     is_gpt_oss, limit = values.get("model_type") == "gpt_oss", values.get("swiglu_limit") or None
-    if (name := next(filter(None, names), None)) is None and values.get("model_type") not in FAMILIES:
+    if (name := _activation_name(values)) is None and values.get("model_type") not in FAMILIES:
         raise ValueError("the config does not name the experts' activation")
     name = "swigluoai" if is_gpt_oss else str(name or ("silu" if gated else "relu2")).lower()
     alpha = values.get("swiglu_alpha")

@@ -15,7 +15,7 @@ from ..checkpoints.sources import Source
 from ..errors import UnsupportedError
 from ..quant.formats import FORMATS, Format, check_shape, get_format, refined
 from .attention import Attention, attention_layers, has_attention
-from .families import FAMILIES, experts_function, family_groups
+from .families import FAMILIES, experts_function, family_groups, mlp_activation
 from .projections import Group, Projection
 from .usual_names import header_groups
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:  # it imports torch
     from .meta_device import MetaModel
 
 MAX_EXPERTS_IN_ALL = 2**18  # a config may give each one its own format, so each is looked up
+NORM_WIDTHS = ("hidden_size", "head_dim", "global_head_dim", "q_lora_rank", "kv_lora_rank")  # keys of a config
+_GATED = ("gate_up_proj", "w13")
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ class Listing:
     experts: dict[Experts, Layer] = field(default_factory=dict)  # the layers of the op "moe", paired; with the first
     attention: dict[Attention, set[str]] = field(default_factory=dict)
     norms: dict[str, object] = field(default_factory=dict)  # each one's width, unchecked, by its key in the config
+    gated: set[Layer] = field(default_factory=set)  # those of `layers` that are an MLP's gate and up
+    activation: str | None = None  # of those, if an epilogue has it
+    routers: set[int] = field(default_factory=set)  # the experts that each chooses from
     fp8_kv: bool = False  # whether the checkpoint was made for an FP8 KV cache
     fp16: bool = False  # whether its own dtype is that
     top_k: object = None  # the config's num_experts_per_tok, unchecked
@@ -108,6 +113,7 @@ def list_layers(
         }
         _add_from_headers(lister, unseen, source, scheme)
         lister.pair_experts(config)
+    listing.activation = mlp_activation(config)
     if (known or meta) and scheme:
         covered = {name.rsplit(".", depth)[0] for name in in_files for depth in range(3)}
         unknown = [name for name in scheme.listed.unused() if canonical(name) not in covered]
@@ -229,7 +235,10 @@ class _Lister:
         self.listing.layers.setdefault(layer, set()).add(name)
         self.listing.algorithms.setdefault(layer, {})[algorithm] = None
         self.listing.note_tp(layer, self.tp)
+        if leaf.rpartition(".")[2] in _GATED and not group.experts:
+            self.listing.gated.add(layer)
         if group.experts:
+            self.listing.routers.add(group.experts)
             ups, downs = self.stacks.setdefault(group.module, ({}, {}))
             (ups if isinstance(parts[0].k, int) else downs)[layer] = len(parts) == 2
 

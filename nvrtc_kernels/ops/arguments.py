@@ -63,6 +63,16 @@ def has_aligned_rows(tensor: Tensor) -> bool:
     return tensor.data_ptr() % 16 == 0 and has_aligned_strides(tensor)
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor or a copy of it, contiguous and 16-byte aligned."""
+    is_usable = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if is_usable else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def span_bytes(tensor: Tensor) -> int:
     """From the tensor's first element to the end of its last."""
     steps = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))

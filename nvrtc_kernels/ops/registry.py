@@ -20,6 +20,7 @@ from .mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from .moe import plan as moe
 from .moe.problem import MoeProblem
 from .moe.space import MoeSpace
+from .router import plan as router
 from .rowwise import plan as rowwise
 from .tuning import Space, Tuned, look_up
 
@@ -59,4 +60,5 @@ OPS = {
     "rms_norm": Op(rowwise.NormProblem, rowwise.programs, follows_tma_gate=True),
     "gated_activation": Op(rowwise.ActivationProblem, rowwise.activation_programs, follows_tma_gate=True),
     "rotary": Op(rowwise.RotaryProblem, rowwise.rotary_programs, follows_tma_gate=True),
+    "router": Op(router.RouterProblem, router.programs, follows_tma_gate=True),
 }

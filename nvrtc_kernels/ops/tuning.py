@@ -37,6 +37,11 @@ class Space(ABC, Generic[Problem, Choice]):
         """Those in which this problem's calls can fall. No two of them have a band of the same name."""
 
     @property
+    def stored(self) -> "Space[Problem, Choice]":
+        """The one that is timed, and whose choices this one follows."""
+        return self
+
+    @property
     @abstractmethod
     def label(self) -> str:
         """For people to read."""
@@ -128,10 +133,10 @@ class Tuned(Generic[Choice]):
 def look_up(spaces: Sequence[Space[Any, Choice]], table: Table) -> Tuned[Choice]:
     tuned, layers = Tuned[Choice](), []
     for space in spaces:
-        if (layer := space.layer_in(table)) is None:
+        if (layer := space.stored.layer_in(table)) is None:
             continue
         try:
-            choices = space.choices_in(layer)
+            choices = space.stored.choices_in(layer)
         except ValueError as error:
             tuned.faults.append(f"the tuning table of {table.gpu} is stale for {space.label}: {error}")
             continue

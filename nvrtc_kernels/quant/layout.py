@@ -16,6 +16,8 @@ each other, each laid out as a weight of its own. Within a tile:
 Fields that several k-blocks share lie after the rows' scales instead, from the next 16 bytes on, and are ordered
 [group][tile of rows]. Block scales lie straight after the rows' scales. The last four words are kept for the
 activations' calibrated scale, which is the very last, or 0 if there is none.
+
+In a gated weight, the gate's rows and up's take turns. Only its block scales keep the checkpoint's order.
 """
 
 from functools import cache
@@ -84,9 +86,11 @@ class Tiles(Storage):
         codec = codec_of(self.format)
         weights = (codec.decode_for_fp8 if for_fp8 else codec.decode)(self._recoded(part))
         if self.format.has_block_scales:
-            blocks = rows_of_blocks(self._block_scales(), self.shape, self.format.block, part)
-            weights *= per_weight(blocks, self.format.block[1], self.shape[-1])
+            weights *= per_weight(self._blocks_of_rows(part), self.format.block[1], self.shape[-1])
         return weights
+
+    def _blocks_of_rows(self, part: Part) -> Tensor:
+        return rows_of_blocks(self._block_scales(), self.shape, self.format.block, part)
 
     def _block_scales(self) -> Tensor:
         return self.scales[..., self.shape[-2] : -_INPUT_SCALE_WORDS]
@@ -115,6 +119,31 @@ class Tiles(Storage):
             every = torch.unflatten(shared, -1, (-1, self.tiles.shape[-2], format.scale_bytes))
         sizes = [TILE_N * format.groups_per_tile * width for width in format.fields]
         return torch.split(_tiles_of(every, part), sizes, -1)
+
+
+class GatedTiles(Tiles):
+    def write(self, stored: Checkpoint) -> Factors:
+        return super().write(self._reordered(stored, (2, self.shape[0] // 2)))
+
+    def read(self, factors: Factors) -> Checkpoint:
+        return self._reordered(super().read(factors), (self.shape[0] // 2, 2))
+
+    def scale_rows(self, factors: Tensor) -> None:
+        self.row_scales.view(-1, 2).mul_(factors.reshape(2, -1).T)
+
+    def _blocks_of_rows(self, part: Part) -> Tensor:
+        every = super()._blocks_of_rows((slice(0, self.shape[0]),))
+        return torch.stack(every.chunk(2), 1).flatten(0, 1)[part]
+
+    def _reordered(self, stored: Checkpoint, rows: tuple[int, int]) -> Checkpoint:
+        """Views the rows as a matrix of that shape, and transposes it."""
+        kept = ("global_scale", "weight_scale") if self.format.has_block_scales else ("global_scale",)
+
+        def reordered(name: str, tensor: Tensor) -> Tensor:
+            is_kept = name in kept or tensor.numel() == 1
+            return tensor if is_kept else tensor.reshape(*rows, -1).transpose(0, 1).reshape(tensor.shape)
+
+        return stored.map(reordered)
 
 
 def _tiles_of(tiles: Tensor, part: Part) -> Tensor:

@@ -12,9 +12,10 @@ from .formats import get_format
 from .formats.checks import spelled
 from .formats.codec import Checkpoint, codec_of
 from .formats.parts import per_row
+from .gated import check_gated
 from .input_scale import parse_input_scale
 from .inputs import FP8, NVFP4_INPUTS, SIXTEEN_BITS, InputFormat, choose_inputs
-from .layout import Tiles
+from .layout import GatedTiles, Tiles
 from .storage import Factors, Storage
 from .w4a4 import SwizzledRows
 
@@ -23,8 +24,8 @@ TORCH_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 Scale = torch.Tensor | float
 
 
-def _layout(inputs: InputFormat) -> type[Storage]:
-    return SwizzledRows if inputs == NVFP4_INPUTS else Tiles
+def _layout(inputs: InputFormat, gated: bool) -> type[Storage]:
+    return SwizzledRows if inputs == NVFP4_INPUTS else GatedTiles if gated else Tiles
 
 
 class PackedWeight:
@@ -44,13 +45,22 @@ class PackedWeight:
         self._allocate(n, k, format, dtype, device, experts, NVFP4_INPUTS if w4a4 else SIXTEEN_BITS)
 
     def _allocate(
-        self, n: int, k: int, format: str, dtype: torch.dtype, device: torch.device, experts: int, inputs: InputFormat
+        self,
+        n: int,
+        k: int,
+        format: str,
+        dtype: torch.dtype,
+        device: torch.device,
+        experts: int,
+        inputs: InputFormat,
+        gated: bool = False,
     ) -> "PackedWeight":
         spec = get_format(format, k)
         self._n, self._k, self._format, self._dtype = n, k, spec.name, dtype
         self._experts = experts  # 0 unless it is a stack
         self._inputs, self._op_format = inputs, inputs.op_format.format(self._format)
-        tiles, scales = _layout(inputs).sizes(spec, self.shape)
+        self._gated = gated
+        tiles, scales = _layout(inputs, gated).sizes(spec, self.shape)
         self._tiles = torch.zeros(tiles, dtype=torch.uint8, device=device)
         self._scales = torch.zeros(scales, dtype=torch.float32, device=device)
         self._factors: Factors = {}  # on the CPU
@@ -60,7 +70,7 @@ class PackedWeight:
     def _unloaded(self, dtype: torch.dtype, device: torch.device) -> "PackedWeight":
         """A weight of the same kind, with no values yet."""
         twin = object.__new__(PackedWeight)
-        return twin._allocate(self._n, self._k, self._format, dtype, device, self._experts, self._inputs)
+        return twin._allocate(self._n, self._k, self._format, dtype, device, self._experts, self._inputs, self._gated)
 
     def _repacked(self, dtype: torch.dtype, device: torch.device) -> "PackedWeight":
         """The same values, for other activations."""
@@ -79,6 +89,11 @@ class PackedWeight:
     def input_format(self) -> str | None:
         """What its activations are quantised to: "fp8", "nvfp4" or None."""
         return self._inputs.name
+
+    @property
+    def gated(self) -> bool:
+        """Whether nk.linear can apply an activation to its two halves."""
+        return self._gated
 
     @property
     def dtype(self) -> torch.dtype:
@@ -139,7 +154,8 @@ class PackedWeight:
         return self._factors["input_scale"].to(self.device, copy=True) if "input_scale" in self._factors else None
 
     def _storage(self) -> Storage:
-        return _layout(self._inputs)(get_format(self._format), self.shape, self._dtype, self._tiles, self._scales)
+        layout = _layout(self._inputs, self._gated)
+        return layout(get_format(self._format), self.shape, self._dtype, self._tiles, self._scales)
 
     @torch.inference_mode()  # lets a weight that was packed in inference mode be reloaded outside it
     @without_autocast
@@ -153,7 +169,7 @@ class PackedWeight:
                 storage.row_scales.mul_(input_scale)
         if stored.global_scale is not None:
             factors["global_scale"] = stored.global_scale
-            storage.row_scales.mul_(per_row(stored.global_scale.to(self.device), stored.shape))
+            storage.scale_rows(per_row(stored.global_scale.to(self.device), stored.shape))
         self._factors = {name: factor.cpu() for name, factor in factors.items()}
         self._loaded = True
         return self
@@ -169,6 +185,9 @@ class PackedWeight:
         stored = self._checkpoint()
         # Plain pickle cannot read torch's 8-bit floats back, so codes and scales stay bytes.
         fields = stored.weight, stored.weight_scale, stored.global_scale, self._format, self._dtype
+        if self._gated:
+            inputs = FP8 if self.input_format == FP8 else None
+            return _unpickle, (5, *fields, self._input_scale(), stored.zero_point, inputs, True)
         if self.input_format == FP8:
             return _unpickle, (4, *fields, self._input_scale(), stored.zero_point, self.input_format)
         if stored.zero_point is not None:
@@ -183,19 +202,20 @@ class PackedWeight:
     def __repr__(self) -> str:
         extras = ["FP8 activations"] * (self.input_format == FP8) + ["input_scale"] * self._inputs.has_input_scale
         format = f"{self._format} with {' and '.join(extras)}" if extras else self._format
+        format = "gated " * self._gated + format
         return f"PackedWeight({spelled(self.shape)}, {format}, for {self._dtype}, on {self.device})"
 
 
 def _unpickle(version: int, *fields: Any) -> PackedWeight:
     """Saved files name this function, so it keeps its name and its module.
 
-    Formats 2, 3 and 4 add the input_scale, the zero_point and the input_format. A weight is saved in the oldest format
-    that holds it.
+    Formats 2 to 5 add the input_scale, the zero_point, the input_format and `gated`. A weight is saved in the oldest
+    format that holds it.
     """
-    if version not in (1, 2, 3, 4):
-        raise ValueError(f"this weight was saved in format {version}; this release reads formats 1 to 4")
+    if version not in (1, 2, 3, 4, 5):
+        raise ValueError(f"this weight was saved in format {version}; this release reads formats 1 to 5")
     weight, weight_scale, global_scale, format, dtype = fields[:5]
-    options = dict(zip(("input_scale", "zero_point", "input_format"), fields[5:], strict=False))
+    options = dict(zip(("input_scale", "zero_point", "input_format", "gated"), fields[5:], strict=False))
     weight = weight.view(codec_of(get_format(format)).code_dtypes[0])
     return pack_weight(weight, weight_scale, global_scale, format, dtype=dtype, **options)
 
@@ -210,6 +230,7 @@ def pack_weight(
     input_scale: Scale | None = None,
     zero_point: torch.Tensor | None = None,
     input_format: str | None = None,
+    gated: bool = False,
 ) -> PackedWeight:
     """Packs an [N, K] weight, given as a checkpoint stores it, on the weight's device, for activations of `dtype`.
 
@@ -217,6 +238,7 @@ def pack_weight(
     With `input_format="fp8"`, activations are quantised to FP8 in the calls where that is faster, by the `input_scale`
     if there is one. With an `input_scale` alone, nk.linear quantises its activations to NVFP4.
     Integer weights are (code - zero_point) * weight_scale. Without a `zero_point`, it is the middle code.
+    A `gated` weight has an MLP's gate rows and then its up rows, and nk.linear can apply the activation to them.
 
     An [E, N, K] stack of experts, for nk.moe, has every tensor stacked. Its `global_scale`, and the `weight_scale` of
     "fp8", is a scalar, [E] (per expert), [E, 2] (per half: the gate rows, then the up rows) or [E, N] (per row).
@@ -225,10 +247,11 @@ def pack_weight(
         raise TypeError(f"dtype is that of the activations and must be torch.bfloat16 or torch.float16, not {dtype!r}")
     stored = parse(weight, weight_scale, global_scale, format, zero_point)
     inputs = choose_inputs(stored.format, input_format, input_scale is not None)
+    check_gated(gated, stored.shape, stored.format.has_block_scales or inputs == NVFP4_INPUTS)
     checked = None if input_scale is None else parse_input_scale(input_scale, stored, inputs)
     experts, n, k = (0, *stored.shape)[-3:]
     packed = object.__new__(PackedWeight)._allocate(
-        n, k, stored.format.name, dtype, stored.weight.device, experts, inputs
+        n, k, stored.format.name, dtype, stored.weight.device, experts, inputs, gated
     )
     return packed._fill(stored, checked)
 

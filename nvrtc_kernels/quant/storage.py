@@ -32,6 +32,10 @@ class Storage(ABC):
     def row_scales(self) -> Tensor:
         return self.scales[..., : self.shape[-2]]
 
+    def scale_rows(self, factors: Tensor) -> None:
+        """By one factor for each of the checkpoint's rows."""
+        self.row_scales.mul_(factors)
+
     @abstractmethod
     def write(self, stored: Checkpoint) -> Factors:
         """Takes everything but the global scale."""

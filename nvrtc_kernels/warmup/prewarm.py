@@ -19,13 +19,14 @@ from ..jit.request import Request
 from ..jit.table import Table
 from ..jit.target import Target, arch_targets, gpu_target, narrow
 from ..models.attention import Attention
-from ..models.layers import Layer, Listing, add_attention, list_layers
+from ..models.layers import NORM_WIDTHS, Layer, Listing, add_attention, list_layers
 from ..ops.mm_fp4.plan import GATE as FP4_GATE
 from ..ops.registry import OPS
 from ..quant.formats import get_format
 from . import answers
 from .engine_rule import STAYS
-from .problems import Serving, attention_problems, caches_of, fp4_problems, step_problems, weight_problems
+from .problems import Serving, attention_problems, caches_of, fp4_problems, norm_problems, weight_problems
+from .step import step_problems
 from .tuned import Tunings
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 MAX_TP = 1024
-_NORM_WIDTHS = ("hidden_size", "head_dim", "global_head_dim", "q_lora_rank", "kv_lora_rank")
 _COMPANIONS = {"attention": "merge_state", "mm_fp4": "fp4_quantize"}
 
 
@@ -119,17 +119,14 @@ class Job:
         for experts in listing.experts:
             add("moe", ["experts"], partial(weight_problems, experts, serving))
         for key, width in listing.norms.items() if "rms_norm" in ops else ():
-            if not add("rms_norm", [key], partial(step_problems, "rms_norm", width, serving)):
+            if not add("rms_norm", [key], partial(norm_problems, width, serving)):
                 gpus = [target.name for target in targets]
                 self.report.shapes.append({"op": "rms_norm", "k": width, "layers": [key], "gpus": gpus})
-        # These few small kernels have no shapes in the report. The plugin leaves a width that they refuse.
-        if "hidden_size" in listing.norms:
-            heads = [("rotary", layer.head_dim) for layer in listing.attention if layer.cached and not layer.absorbed]
-            for op, width in [("rms_norm", listing.norms["hidden_size"]), ("gated_activation", 0), *heads]:
-                with contextlib.suppress(ValueError, UnsupportedError):
-                    for target in targets if op in wanted else ():
-                        for _, problem in step_problems(op, width, serving, target):
-                            self._add(Request(op, problem, target))
+        for target in targets:  # these have no shapes of their own in the report
+            for op, problem in step_problems(listing, serving, target):
+                with contextlib.suppress(UnsupportedError):
+                    if op in wanted:
+                        self._add(Request(op, problem, target))
         for attention, names in listing.attention.items():
             for page_size, fp8 in caches_of(attention, serving, listing.fp8_kv):
                 refused = add("attention", names, partial(attention_problems, attention, page_size, fp8, serving))
@@ -230,7 +227,7 @@ def model_listing(
     listing = Listing() if needs_no_weights else list_layers(source, sizes, expert_parallel, format)
     add_attention(listing, source, sizes)
     listing.fp16 = "float16" in (source.text_config.get("dtype"), source.text_config.get("torch_dtype"))
-    listing.norms = {key: width for key in _NORM_WIDTHS if (width := source.text_config.get(key))}
+    listing.norms = {key: width for key in NORM_WIDTHS if (width := source.text_config.get(key))}
     listing.top_k = source.text_config.get("num_experts_per_tok")
     return listing
 

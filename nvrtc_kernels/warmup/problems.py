@@ -13,7 +13,7 @@ from ..ops.attention.problem import MAX_LENGTH, PAGE_CLASSES, AttentionProblem, 
 from ..ops.gemm.problem import LinearProblem
 from ..ops.mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from ..ops.moe.problem import MoeProblem
-from ..ops.rowwise.plan import ActivationProblem, NormProblem, RotaryProblem
+from ..ops.rowwise.plan import NormProblem
 from ..quant.formats import Format, dtype_name, get_format
 from ..quant.inputs import FP8, check_input_format
 from .engine_rule import Situation
@@ -82,13 +82,9 @@ def fp4_problems(layer: Layer, serving: Serving, target: Target) -> Iterator[tup
         yield "fp4_quantize", QuantizeProblem(layer.k, dtype)
 
 
-def step_problems(op: str, width: Any, serving: Serving, target: Target) -> Iterator[tuple[str, Any]]:
-    """Of one of the ops in the plugin's part `step`. `width` is the hidden size, or rotary's head dim."""
+def norm_problems(width: Any, serving: Serving, target: Target) -> Iterator[tuple[str, Any]]:
     for dtype in serving.dtypes_for(target):
-        if op == "gated_activation":
-            yield op, ActivationProblem(dtype)
-        else:
-            yield op, (RotaryProblem if op == "rotary" else NormProblem)(width, dtype)
+        yield "rms_norm", NormProblem(width, dtype)
 
 
 def caches_of(layer: Attention, serving: Serving, fp8_kv: bool) -> list[tuple[int, bool]]:

@@ -7,6 +7,7 @@ import torch
 
 from nvrtc_kernels.integrations.engines import attention, layers
 from nvrtc_kernels.jit.launch import Kernel
+from nvrtc_kernels.ops.linear import normed
 from nvrtc_kernels.ops.rowwise import op as norm
 from nvrtc_kernels.ops.rowwise import rotary
 
@@ -22,7 +23,8 @@ def note_weights(w, w_down=None, *, activation="swiglu", limit=None, has_bias=Fa
     common = {"dtype": {"torch.bfloat16": "bf16", "torch.float16": "fp16"}[str(w.dtype)]}
     common |= {"batch_invariant": batch_invariant, "input_format": w.input_format}
     if w_down is None:
-        note(["linear", {"n": w.shape[0], "k": w.shape[1], "format": w._format} | common])
+        gating = {"gated": w.gated, "activation": activation if w.gated else None}
+        note(["linear", {"n": w.shape[0], "k": w.shape[1], "format": w._format} | common | gating])
     else:
         sizes = dict(zip(("experts", "hidden", "width"), w_down.shape, strict=True))
         function = {"activation": activation, "limit": limit, "has_bias": has_bias}
@@ -34,12 +36,13 @@ def counted(kernel, *arguments, launch=Kernel.launch):
     launch(kernel, *arguments)
 
 
-def count_reference(module, name_of):
-    reference = module._reference
-    module._reference = lambda *arguments: (calls.update([name_of(*arguments)]), reference(*arguments))[1]
+def count_reference(module, name_of, function="_reference"):
+    reference = getattr(module, function)
+    setattr(module, function, lambda *arguments: (calls.update([name_of(*arguments)]), reference(*arguments))[1])
 
 
 Kernel.launch = counted
+count_reference(normed, lambda *_: "norm_linear", "run_norm")
 count_reference(rotary, lambda *_: "rotary")
 count_reference(norm, lambda x, weight, eps, residual, offset: "norm" if residual is None else "norm with a residual")
 if not torch.cuda.device_count():  # after is_available(), vLLM could not fork

@@ -102,6 +102,8 @@ def assert_prewarmed(rank, folder, tp, expert_parallel=False, **serving):
             and problem["batch_invariant"] == invariant
             and not problem["input_format"]  # a CPU stands in for no GPU that has FP8 MMAs
             and [op, problem] not in rank["preloaded"]
+            and not problem.get("gated")  # a rank packs such a layer in one of the two ways
+            and [op, problem | {"gated": True, "activation": "swiglu"}] not in rank["preloaded"]
         ):
             assert op == "linear"
             listed = {name.split(".")[-1] for name in names[problem["n"], problem["k"], problem["format"]]}

@@ -229,6 +229,23 @@ def test_unsupported_experts_are_handed_to_vllm(options, reason, engine, log):
     assert len(lines_with(log, "stays with vLLM")) == len(lines_with(log, reason)) == 1
 
 
+@pytest.mark.parametrize(("scoring", "has_bias"), [("sigmoid", True), ("softmax", False)])
+def test_our_router_chooses_as_vllm_s_grouped_one_does(scoring, has_bias):
+    from vllm.model_executor.layers.fused_moe.router import grouped_topk_router as theirs
+
+    from nvrtc_kernels.integrations.vllm.router import selection_of
+
+    logits, bias = torch.randn(50, 64), torch.randn(64) / 8 if has_bias else None
+    router = theirs.GroupedTopKRouter(6, 64, 8, 3, has_bias, scoring, 2.5, bias)
+    with torch.compiler.set_stance("force_eager"):
+        weights, ids = router._compute_routing(logits, logits, None)
+    pairs = (ids, weights), selection_of(router).reference(logits, bias, None)
+    torch.testing.assert_close(*(torch.zeros(50, 64).scatter(1, ids.long(), weights) for ids, weights in pairs))
+    router.num_fused_shared_experts = 1
+    with pytest.raises(nk.UnsupportedError, match="shared experts"):
+        selection_of(router)
+
+
 def test_batch_invariance_reaches_the_layers(engine, monkeypatch):
     with engine("tiny_qwen3_moe_mixed") as config:
         monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")

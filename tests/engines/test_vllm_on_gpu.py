@@ -45,9 +45,25 @@ def test_the_part_step_is_no_less_exact_than_vllm_s_own_kernels(name, checkpoint
     folder, errors = checkpoint(name), []
     for parts in ("linear,moe,attention", ALL):
         (result,) = run("vllm_generate.py", [{"model": folder} | SHARED], tmp_path, NVRTC_KERNELS_ENABLE=parts)
-        assert ("rotary" in result["ranks"][0]["launched"]) == (parts == ALL)
+        ours = {"rotary", "router_logits", "router_top_k"} if "moe" in name else {"rotary"}
+        assert ours & result["ranks"][0]["launched"].keys() == (ours if parts == ALL else set())
         errors.append(assert_like_transformers(result["outputs"], folder))
     assert "and the cache write" in (tmp_path / "log").read_text() and errors[1] <= 1.15 * errors[0]
+
+
+def test_speculative_decoding_gives_the_same_tokens_under_batch_invariance(checkpoint, tmp_path):
+    job = {"model": checkpoint("qwen3_moe"), "repeats": True, "attention_backend": "FLASH_ATTN"} | SHARED
+    drafts = {
+        "speculative_config": {
+            "method": "ngram",
+            "num_speculative_tokens": 3,
+            "prompt_lookup_min": 1,
+            "prompt_lookup_max": 3,
+        }
+    }
+    plain, drafted = run("vllm_generate.py", [job, job | drafts], tmp_path, VLLM_BATCH_INVARIANT="1")
+    assert drafted["repeated"] == plain["repeated"] and drafted["accepted"] > 0 == plain["accepted"]
+    assert {"rotary", "router_top_k", "rms_norm"} <= drafted["ranks"][0]["launched"].keys()
 
 
 @pytest.mark.parametrize(

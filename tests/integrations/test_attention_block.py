@@ -1,4 +1,4 @@
-"""The part `step` changes an attention block, or a residual's addition, only if it is exactly the usual one."""
+"""The part `step` changes a module, or a part of a compiled graph, only if it is exactly the usual one."""
 
 import pytest
 import torch
@@ -6,7 +6,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.integrations.engines.attention_block import is_usual
-from nvrtc_kernels.integrations.engines.residuals import fold_residuals
+from nvrtc_kernels.integrations.engines.gated_mlp import feeds_only_its_activation
+from nvrtc_kernels.integrations.engines.passes import fold_residuals, fuse_norms
+from nvrtc_kernels.integrations.twins import norm_by_trial
+from tests.support.oracle import random_weight
 
 
 class Block(torch.nn.Module):
@@ -87,3 +90,59 @@ def test_only_a_plain_sum_is_folded_into_its_norm():
     norms = traced.graph.find_nodes(op="call_function", target=torch.ops.nvrtc_kernels.rms_norm.default)
     assert [node.args[3] is not None for node in norms] == [True, False, False, False, False, True]
     torch.testing.assert_close(traced(*inputs), layers(*inputs), rtol=0, atol=0)
+
+
+def test_a_norm_joins_a_linear_layer_only_if_nothing_else_uses_it():
+    w, bias = random_weight(32, 16, "nvfp4").pack(torch.float16, gated=True), torch.randn(32)
+
+    def layers(x, y, weight, tiles, scales, bias):
+        def linear(x, bias=None):
+            return torch.ops.nvrtc_kernels.linear(x, tiles, scales, bias, "nvfp4:swiglu", 32, False)
+
+        total = x + y
+        flattened = linear(nk.rms_norm(total, weight).view(-1, 16), bias).view(x.shape)
+        direct, shared = linear(nk.rms_norm(flattened, weight)), nk.rms_norm(y, weight)
+        late_bias = linear(nk.rms_norm(x, weight), bias * 2)
+        return total, direct, linear(shared), shared, late_bias
+
+    inputs = *torch.randn(2, 2, 3, 16).half(), torch.randn(16).half(), w._tiles, w._scales, bias
+    traced = make_fx(layers, {torch.ops.aten.detach.default: lambda x: x}, tracing_mode="fake")(*inputs)
+    fuse_norms(traced.graph), traced.graph.lint(), traced.recompile()
+    ours = [node.target.__name__ for node in traced.graph.nodes if "nvrtc" in str(node.target)]
+    assert [name.split(".")[0] for name in ours] == ["norm_linear"] * 2 + ["rms_norm"] * 2 + ["linear"] * 2
+    torch.testing.assert_close(traced(*inputs), layers(*inputs), rtol=0, atol=0)
+
+
+class Mlp(torch.nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.gate_up_proj, self.act_fn, self.down_proj = change, *(torch.nn.Identity() for _ in range(3))
+
+    def forward(self, x):
+        product = self.gate_up_proj(x)
+        y = self.down_proj(self.act_fn(product.clamp(max=7) if self.change == "clamps" else product))
+        return y * product.mean() if self.change == "reuses" else y
+
+
+def test_an_activation_moves_only_if_nothing_else_sees_its_input():
+    assert [feeds_only_its_activation(Mlp(change)) for change in (None, "clamps", "reuses")] == [True, False, False]
+
+
+class SomeRMSNorm(torch.nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.eps, self.weight = change, 1e-5, torch.nn.Parameter(torch.zeros(256))
+
+    def forward(self, x, residual=None):
+        total = x if residual is None else residual.add_(x * (1 + (self.change == "scales x")))
+        rows = total.float().view(len(x), 1 + (self.change == "in groups"), -1)
+        rows = rows - rows.mean(-1, keepdim=True) * (self.change == "centres")
+        y = rows * (rows.square().mean(-1, keepdim=True) + self.eps * (self.change != "ignores eps")).rsqrt()
+        y = (y.flatten(1) * (self.weight.float() + (self.change == "adds 1"))).to(x.dtype)
+        return y if residual is None else (y, total)
+
+
+@pytest.mark.parametrize("change", [None, "adds 1", "scales x", "in groups", "centres", "ignores eps"])
+def test_a_norm_of_a_models_own_class_is_known_by_its_results(change):
+    found = norm_by_trial(SomeRMSNorm(change), torch.bfloat16, torch.device("cpu"))
+    assert found == {None: (1e-5, 0), "adds 1": (1e-5, 1)}.get(change)

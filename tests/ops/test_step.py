@@ -36,6 +36,9 @@ def check_activation(name, rows, width, dtype, device):
     gate, up = x[:, :width].double(), x[:, width:].double()
     inner = gate if name == "swiglu" else 2 * math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)
     assert_rounded_once(activation.gated_activation(x, name), gate * up / (1 + (-inner).exp()), (gate * up).abs())
+    assert torch.equal(
+        activation.joined(x[:, :width], x[:, width:].clone(), name), activation.gated_activation(x, name)
+    )
 
 
 def check_rotary(form, tokens, dtype, device):

@@ -82,7 +82,7 @@ def test_cubins_hold_the_copies_and_the_waits_and_spill_nothing(arch, format):
         "fp4_quantize": QuantizeProblem(672),
     }
     programs = [each for op, problem in problems.items() for each in OPS[op].programs(problem, target) if each.pdl]
-    assert len({each.name for each in programs}) == 6 and any(each.params.get("cluster", 1) > 1 for each in programs)
+    assert len({each.name for each in programs}) == 7 and any(each.params.get("cluster", 1) > 1 for each in programs)
     for program in programs:
         code = disassemble(built_well(program))
         assert "ACQBULK" in code and not re.search(r"\bCALL\.ABS", code)  # PDL's wait, and no help from the driver

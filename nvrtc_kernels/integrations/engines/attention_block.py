@@ -1,10 +1,9 @@
-"""Recognises the usual attention block by what its forward does, whatever its class or its source.
+"""Recognises the usual attention block by what its forward does.
 
 That is: a projection to q, k and v, perhaps a norm of each head of q and k, rotary, attention, and a projection. vLLM's
 own blocks take positions and have a module for rotary. Those from transformers take the cosines and the sines.
 """
 
-import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -13,20 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..twins import run_twin, seeded
+
 _TOKENS = 3
-
-
-class _StandIn:
-    """It has a module's attributes, and another forward."""
-
-    def __init__(self, module: object, forward: Callable[..., Any]) -> None:
-        self._module, self.forward = module, forward
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.forward(*arguments)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
 
 
 def has_head_norms(block: Any) -> bool:
@@ -39,7 +27,7 @@ def is_from_transformers(block: Any) -> bool:
 
 def is_usual(block: Any, heads: int, kv_heads: int, head_dim: int) -> bool:
     """Runs a twin of the block, in which each part is a stand-in that leaves its own mark on the numbers."""
-    random = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
+    random = seeded()
     widths, is_foreign = [count * head_dim for count in (heads, kv_heads, kv_heads)], is_from_transformers(block)
     qkv, hidden, attended = (100 * random(_TOKENS, width) for width in (sum(widths), 8, widths[0]))
     positions, (cos, sin) = torch.tensor([0, 5, 2**20], device="cpu"), random(2, _TOKENS, 1, head_dim)
@@ -70,10 +58,7 @@ def is_usual(block: Any, heads: int, kv_heads: int, head_dim: int) -> bool:
     elif len(inspect.signature(block.forward).parameters) != len(given):
         return False
     try:
-        # Any other layer or weight is missing from the twin, so a forward that uses one fails.
-        twin, stand_ins = copy.copy(block), {name: _StandIn(getattr(block, name), part) for name, part in parts.items()}
-        twin.__dict__ |= stand_ins | {"_modules": {}, "_parameters": {}, "_buffers": {}}
-        found = block.forward.__func__(twin, **given)
+        found = run_twin(block, parts, **given)
         seen.append(found[0][0] if is_foreign else found)
         q, k, v = (x.unflatten(1, (-1, head_dim)) for x in (qkv + hidden.sum()).split(widths, 1))
         q, k = (norm(2, q), norm(3, k)) if has_head_norms(block) else (q, k)

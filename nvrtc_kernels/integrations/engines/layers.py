@@ -1,7 +1,7 @@
 """A rank's part of a linear layer or of experts: its weights, their packing, and the call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -40,14 +40,20 @@ class Linear:
     def tensors(self) -> dict[str, Tensor]:
         return self.weight.tensors()
 
+    def gate(self, activation: str) -> None:
+        """Before it is packed. Its calls then give activation(gate) * up."""
+        if len(widths := self.weight.widths) != 2 or widths[0] != widths[1]:
+            raise ValueError(f"its shards of {widths} rows are not a gate and an up")
+        self.problem = replace(self.problem, gated=True, activation=activation)
+
     def is_unloaded(self, layer: Any) -> bool:
         return self.weight.packed is None and bool(self.weight.unloaded(layer)[1].all())
 
     def pack(self, layer: Any) -> None:
         with naming(self.name):
-            packed = self.weight.pack(layer, self.dtype, self.problem.input_format)
+            packed = self.weight.pack(layer, self.dtype, self.problem.input_format, self.problem.gated)
         self.weight.codes(layer).packed = packed  # type: ignore[attr-defined]
-        preload(packed, batch_invariant=self.problem.batch_invariant)
+        preload(packed, activation=self.problem.activation, batch_invariant=self.problem.batch_invariant)
 
     def unpack(self, layer: Any) -> None:
         self.weight.unpack(layer)
@@ -60,7 +66,7 @@ class Linear:
                 return torch.nn.functional.linear(x, given, bias)
             if (w := getattr(given, "packed", None)) is None:
                 raise ValueError(f"{self.name}: the checkpoint lacks {self.weight.unloaded(layer)[0]}")
-        return linear(x, w, bias, batch_invariant=self.problem.batch_invariant)
+        return linear(x, w, bias, activation=self.problem.activation, batch_invariant=self.problem.batch_invariant)
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ class Weight:
         slot = next(slot for slot in reversed(self.slots) if slot.role in ("scales", "factors"))
         return self.prefix + slot.name, self._parameter(layer, slot).isnan()
 
-    def pack(self, layer: Any, dtype: torch.dtype, input_format: str | None) -> PackedWeight:
+    def pack(self, layer: Any, dtype: torch.dtype, input_format: str | None, gated: bool = False) -> PackedWeight:
         """A reload goes to the same addresses, which captured graphs hold."""
         codes = self.codes(layer)
         if self.packed is not None and self._holds_tiles(layer):
@@ -97,7 +97,7 @@ class Weight:
             weight, scales, factors, zero_point = self._read(layer)
             options: dict[str, Any] = {"dtype": dtype, "zero_point": zero_point, "input_format": input_format}
             format = self.format.family if self.format.has_block_scales else self.format.name  # the scales tell which
-            self.packed = pack_weight(weight, scales, factors, format, **options)
+            self.packed = pack_weight(weight, scales, factors, format, gated=gated, **options)
         elif not missing.all():
             weight, scales, factors, zero_point = self._read(layer)
             self.packed.copy_(weight, scales, factors, zero_point=zero_point)

@@ -25,6 +25,7 @@ from .experts import QuantExperts, function_of, is_experts
 from .layers import install, is_linear, untie
 from .quantizer import ModelOptQuantizer
 from .saving import Saving
+from .step import take_modules
 
 # Small layers that steer the others, and so stay exact.
 _ROUTERS = ("gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "dt_proj")
@@ -51,6 +52,7 @@ def quantize_model(model: Any, format: str | Mapping[str, str] = "nvfp4", *, exc
             untie(model, path)
             _note_leaves(model, path, quantizer.saving)
             install(model, path, _quantized(model.get_submodule(path), name))
+    take_modules(model)
     if left:
         path, reason = next(iter(left.items()))
         warnings.warn(f"{len(left)} layers stay unquantised, such as {path}: {reason}", stacklevel=2)

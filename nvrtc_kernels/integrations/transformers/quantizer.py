@@ -24,6 +24,7 @@ from .experts import is_interleaved
 from .layers import install, untie
 from .packing import load_target, packed_bytes
 from .saving import Dequantised, Saving, checksum
+from .step import take_modules
 from .targets import Target, find_targets
 
 _ROOM = "_room_for_packed_weights"
@@ -114,6 +115,7 @@ class ModelOptQuantizer(HfQuantizer):
             dense += [f"{target.path} ({reason})"] if reason else []
             self._note_for_saving(target, bool(reason))
         self._tie_again(model)
+        take_modules(model)
         if dense:
             more = f" and {len(dense) - 1} more layers" if dense[1:] else ""
             warnings.warn(f"no kernel serves {dense[0]}{more}: dequantised to {self._dtype}", stacklevel=2)

@@ -1,4 +1,4 @@
-"""Our kernels for the work between a layer's matrices: norms, a gated MLP's activation, rotary and the cache write.
+"""Our kernels for the work between a layer's matrices: norms, activations, rotary, the cache write and routers.
 
 They are launched with PDL, as our linear layers and attention are, so each kernel of a layer starts during the one
 before it. The model's own modules stay in place, and one that we do not recognise keeps its forward.
@@ -12,85 +12,93 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import UnsupportedError
-from ...ops.rowwise.activation import activation_kernel, gated_activation
 from ...ops.rowwise.op import rms_norm
 from ...ops.rowwise.plan import NormProblem
 from ...ops.rowwise.runner import norm_kernel
 from ...quant.formats import dtype_name
 from ...quant.packed import DTYPE_NAMES
 from ..engines.engine import require, wrap
-from ..engines.residuals import fold_residuals
-from . import rotary
+from ..engines.passes import fuse_norms
+from ..twins import norm_by_trial
+from . import mlp, rotary, router
 from .settings import VLLM
 
 _LAYERS, _PASSES = "vllm.model_executor.layers", "vllm.compilation.passes"
+# It is given a module, vLLM's config and the GPU's index, and says what it took.
+Taker = Callable[[Any, Any, int | None], str | None]
 
 
 def install() -> None:
     rotary.install()
-    for name in ("activation:SiluAndMul", "activation:GeluAndMul", "layernorm:RMSNorm", "layernorm:GemmaRMSNorm"):
-        require(f"{_LAYERS}.{name}")
+    mlp.install()
+    for name in ("RMSNorm", "GemmaRMSNorm"):
+        require(f"{_LAYERS}.layernorm:{name}")
     loader = "vllm.model_executor.model_loader.base_loader:BaseModelLoader"
-    wrap(f"{loader}.load_model", "self vllm_config model_config ...", _load_model)
+    loaded = mlp.take_activation, _take_norm, rotary.take, router.take
+    for method, takers in (("create_model", (mlp.fuse,)), ("load_model", loaded)):
+        wrap(f"{loader}.{method}", "self vllm_config model_config ...", partial(_offer_modules, takers))
     require(f"{_PASSES}.inductor_pass:CallableInductorPass")
     wrap(f"{_PASSES}.pass_manager:PostGradPassManager.configure", "self ...", _add_pass)
 
 
 def _add_pass(original: Callable[..., None], manager: Any, *arguments: Any, **options: Any) -> None:
     original(manager, *arguments, **options)
-    manager.add(require(f"{_PASSES}.inductor_pass:CallableInductorPass")(fold_residuals))
+    manager.add(require(f"{_PASSES}.inductor_pass:CallableInductorPass")(fuse_norms))
 
 
-def _load_model(
-    original: Callable[..., nn.Module], loader: Any, vllm_config: Any, model_config: Any, *rest: Any, **more: Any
+def _offer_modules(
+    takers: tuple[Taker, ...],
+    original: Callable[..., nn.Module],
+    loader: Any,
+    vllm_config: Any,
+    model_config: Any,
+    *rest: Any,
+    **more: Any,
 ) -> nn.Module:
     model = original(loader, vllm_config, model_config, *rest, **more)
+    device = torch.cuda.current_device() if torch.cuda.is_available() else None
     if model_config is not vllm_config.model_config:
         VLLM.keeps("the work between a draft model's matrices", "the part `step` takes only the main model")
     elif model_config.dtype not in DTYPE_NAMES:
         VLLM.keeps("the work between the matrices", f"its dtype is {model_config.dtype}")
     else:
-        for name, module in model.named_modules():
+        for name, module in list(model.named_modules()):
             try:
-                if what := _take(module, vllm_config):
+                if what := next(filter(None, (take(module, vllm_config, device) for take in takers)), None):
                     VLLM.say(f"serves {what}")
             except (UnsupportedError, ValueError) as error:
                 VLLM.keeps(name, error)
     return model
 
 
-def _take(module: Any, config: Any) -> str | None:
-    dtype, device = config.model_config.dtype, torch.cuda.current_device() if torch.cuda.is_available() else None
-    if activation := _activation_of(module):
-        if device is not None:
-            activation_kernel(dtype, device, None)
-        module._forward_method = partial(_activate, module._forward_method, activation, dtype)
-        return f"the activation {activation}"
-    offset = rotary.weight_offset_of(module)
-    if offset is not None and len(module.weight) == config.model_config.get_hidden_size():
-        if config.compilation_config.pass_config.fuse_allreduce_rms and config.parallel_config.tensor_parallel_size > 1:
-            raise UnsupportedError("vLLM fuses it with the all-reduce before it")
-        NormProblem(len(module.weight), dtype_name(dtype))
-        if device is not None:
-            norm_kernel(len(module.weight), dtype, device, None)
-        module._forward_method = partial(_norm, module._forward_method, module, offset, dtype)
-        return f"norms of {len(module.weight)}"
-    return rotary.take(module, config, device)
-
-
-def _activation_of(module: Any) -> str | None:
-    if type(module) is require(f"{_LAYERS}.activation:GeluAndMul"):
-        return "geglu" if module.approximate == "tanh" else None
-    return "swiglu" if type(module) is require(f"{_LAYERS}.activation:SiluAndMul") else None
-
-
-def _activate(original: Callable[..., Any], activation: str, dtype: torch.dtype, x: Tensor) -> Any:
-    return gated_activation(x, activation) if x.dtype == dtype and x.shape[-1] % 16 == 0 else original(x)
+def _take_norm(module: Any, config: Any, device: int | None) -> str | None:
+    dtype, width, offset = (
+        config.model_config.dtype,
+        config.model_config.get_hidden_size(),
+        rotary.weight_offset_of(module),
+    )
+    if getattr(getattr(module, "weight", None), "shape", None) != (width,):
+        return None
+    hook = "forward" if offset is None else "_forward_method"
+    if offset is None:  # some models have a class of their own
+        if not (found := norm_by_trial(module, dtype, module.weight.device)):
+            return None
+        eps, offset = found
+    else:
+        eps = module.variance_epsilon
+    if config.compilation_config.pass_config.fuse_allreduce_rms and config.parallel_config.tensor_parallel_size > 1:
+        raise UnsupportedError("vLLM fuses it with the all-reduce before it")
+    NormProblem(width, dtype_name(dtype))
+    if device is not None:
+        norm_kernel(width, dtype, device, None, None)
+    setattr(module, hook, partial(_norm, getattr(module, hook), module, eps, offset, dtype))
+    return f"norms of {width}"
 
 
 def _norm(
     original: Callable[..., Any],
     module: Any,
+    eps: float,
     offset: float,
     dtype: torch.dtype,
     x: Tensor,
@@ -98,5 +106,5 @@ def _norm(
 ) -> Any:
     is_usual = x.dtype == dtype and module.weight.dtype in (dtype, torch.float32)
     if not is_usual or (residual is not None and (residual.dtype != dtype or residual.dim() != x.dim())):
-        return original(x, residual)
-    return rms_norm(x, module.weight.detach(), module.variance_epsilon, residual=residual, weight_offset=offset)
+        return original(x) if residual is None else original(x, residual)
+    return rms_norm(x, module.weight.detach(), eps, residual=residual, weight_offset=offset)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ...quant.formats import TILE_K, TILE_N, Format, ceil_div, check_dtype, check_flag, check_shape, get_format
+from ...quant.gated import check_activation, check_gated
 from ...quant.inputs import choose_inputs
 
 
@@ -14,6 +15,8 @@ class LinearProblem:
     dtype: str = "bf16"
     batch_invariant: bool = False
     input_format: str | None = None
+    gated: bool = False  # whether the gate's rows and up's take turns in the packed weight
+    activation: str | None = None  # that joins them in the epilogue
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "format", get_format(self.format, self.k).name)
@@ -21,11 +24,24 @@ class LinearProblem:
         check_dtype(self.dtype)
         check_flag("batch_invariant", self.batch_invariant)
         choose_inputs(self.spec, self.input_format, False)
+        check_gated(self.gated, (self.n, self.k), self.spec.has_block_scales)
+        check_activation(self.activation, self.gated)
 
     @property
     def label(self) -> str:
         """For the names of cache entries."""
-        return f"{self.format}-{'a8-' if self.input_format else ''}{self.dtype}-{self.n}x{self.k}"
+        shape = f"{self.n}x{self.k}" + f"-{self.activation or 'gated'}" * self.gated
+        return f"{self.format}-{'a8-' if self.input_format else ''}{self.dtype}-{shape}"
+
+    @property
+    def outputs(self) -> int:
+        """Of each token."""
+        return self.n // 2 if self.activation else self.n
+
+    @property
+    def ungated(self) -> "LinearProblem":
+        """The layer whose tilings it takes, from the rule and from a tuning table alike."""
+        return replace(self, gated=False, activation=None) if self.gated else self
 
     @property
     def plain(self) -> "LinearProblem":
@@ -69,4 +85,5 @@ class LinearProblem:
     def template_params(self) -> dict[str, object]:
         """What templates/gemm/weights.cu.j2 needs."""
         inputs = {"fp8_inputs": bool(self.input_format), "plain_operands": self.has_plain_operands}
-        return {"n": self.n, "k": self.k, "format": self.spec, "dtype": self.dtype, **inputs}
+        gating = {"gated": self.gated, "activation": self.activation}
+        return {"n": self.n, "k": self.k, "format": self.spec, "dtype": self.dtype, **inputs, **gating}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...quant.formats import get_format
+from ...quant.gated import check_activation
 from ...quant.packed import DTYPE_NAMES, PackedWeight, require_matrix
 from .op import linear
 
@@ -17,22 +18,34 @@ _STATE_NAMES = ("weight", "weight_scale", "weight_scale_2", "input_scale", "weig
 class QuantLinear(nn.Module):
     """nk.linear as a module. Its state_dict has a ModelOpt checkpoint's names and layout."""
 
-    def __init__(self, w: PackedWeight, bias: Tensor | None = None, *, batch_invariant: bool = False) -> None:
+    activation: str | None = None  # also for a module that was pickled without one
+
+    def __init__(
+        self,
+        w: PackedWeight,
+        bias: Tensor | None = None,
+        *,
+        activation: str | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
         super().__init__()
         require_matrix(w)
+        check_activation(activation, w.gated)
         self.out_features, self.in_features = w.shape
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"bias must have shape [{self.out_features}], not {list(bias.shape)}")
         self.weight = w
         self.bias: nn.Parameter | None
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
-        self.batch_invariant = batch_invariant
+        self.activation, self.batch_invariant = activation, batch_invariant
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias, batch_invariant=self.batch_invariant)
+        return linear(x, self.weight, self.bias, activation=self.activation, batch_invariant=self.batch_invariant)
 
     def extra_repr(self) -> str:
-        return f"{self.weight}, bias={self.bias is not None}"
+        return f"{self.weight}, bias={self.bias is not None}" + f", activation={self.activation}" * bool(
+            self.activation
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantLinear":
         """Every .to(), .half() and .cuda() ends here. They move or repack the weight, and round nothing in it."""

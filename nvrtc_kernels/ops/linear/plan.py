@@ -18,6 +18,7 @@ from .tilings import LinearTiling
 def choose_tiling(problem: LinearProblem, target: Target, bucket: int) -> LinearTiling:
     """A call that keeps 16 bits asks for the plain problem's."""
     require_arithmetic(problem.dtype, target)
+    problem = problem.ungated
     if bucket <= SKINNY_TOKENS[-1] or problem.batch_invariant:
         return skinny_kernels(problem, target)[SKINNY_TOKENS.index(min(bucket, SKINNY_TOKENS[-1]))]
     launches = (each for kernel in wide_kernels(problem, target) for each in kernel.schedules())
@@ -28,7 +29,7 @@ def all_tilings(problem: LinearProblem, target: Target) -> list[LinearTiling]:
     """Every kernel that any number of rows can ask for, with 16-bit activations."""
     tilings = [choose_tiling(problem.plain, target, tokens) for tokens in SKINNY_TOKENS]
     if not problem.batch_invariant:
-        tilings += wide_kernels(problem.plain, target)
+        tilings += wide_kernels(problem.plain.ungated, target)
     return list(dict.fromkeys(tilings))
 
 
@@ -41,5 +42,5 @@ def programs(problem: LinearProblem, target: Target) -> list[Program]:
         buckets = 8, *range(16, most_plain_rows(problem) + 1, 16)
         chosen = {choose_tiling(plain, target, bucket) for bucket in buckets}
         tilings = [tiling for tiling in tilings if chosen.intersection(tiling.schedules())]
-    quantized = [tiling.program(problem, target) for tiling in wide_kernels(problem, target)]
+    quantized = [tiling.program(problem, target) for tiling in wide_kernels(problem.ungated, target)]
     return [*(tiling.program(plain, target) for tiling in tilings), Quantizer.of(problem).program(target), *quantized]

@@ -1,5 +1,6 @@
 """Launches one layer's kernels on CUDA tensors whose shapes, dtypes and devices are already checked."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -56,8 +57,20 @@ class Runner(GemmRunner[LinearProblem, _Launch]):
         for program in programs(self.problem, self.target) + self.tuned.programs:
             self._load_program(program)
 
-    def run(self, x: Tensor, tiles: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-        n, k = self.problem.n, self.problem.k
+    def quantizes(self, rows: int) -> bool:
+        return bool(rows and (self._by_size.get(rows) or self.resolve(rows)).quantizer)
+
+    def run(
+        self,
+        x: Tensor,
+        tiles: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        out: Tensor | None,
+        quantize: Callable[[int, int], None] | None = None,
+    ) -> Tensor:
+        """`quantize` takes the quantiser's place, and is given the addresses of its result and of the input scale."""
+        n, k = self.problem.outputs, self.problem.k
         m = x.numel() // k
         if m == 0:
             return x.new_empty((*x.shape[:-1], n)) if out is None else out
@@ -94,7 +107,10 @@ class Runner(GemmRunner[LinearProblem, _Launch]):
             workspace = held.data_ptr()
         if quantizer:
             input_scale = scales.data_ptr() + scales.nbytes - 4
-            quantizer[0].launch(quantizer[1], stream, (x_address, workspace, input_scale, x_stride, m))
+            if quantize:
+                quantize(workspace, input_scale)
+            else:
+                quantizer[0].launch(quantizer[1], stream, (x_address, workspace, input_scale, x_stride, m))
             x_address, x_stride, k = workspace, k // 2, k // 2
         leading: tuple[object, ...] = ()
         for rows in x_rows:

@@ -38,6 +38,10 @@ class LinearSpace(Space[LinearProblem, LinearTiling]):
         return [cls(layer, target) for layer in layers]
 
     @property
+    def stored(self) -> "LinearSpace":
+        return LinearSpace(self.problem.ungated, self.target)
+
+    @property
     def label(self) -> str:
         return f"linear {self.problem.label}"
 

@@ -74,7 +74,8 @@ class Wgmma(LinearTiling):
         x = 128 * self.tokens * (1 if problem.input_format else self.depth)
         scales = 0
         if problem.spec.has_block_scales:
-            scales = (4 * self.tokens if problem.input_format else 16) + 4 * self.tiles * 128 // problem.spec.block[1]
+            scales = 4 * self.tokens if problem.input_format else 16
+            scales += 4 * self.tiles * (1 + problem.gated) * 128 // problem.spec.block[1]
         return x + self.depth * self.tiles * problem.spec.stage_bytes + scales + 16
 
     def _stages_beside(self, problem: LinearProblem, target: Target, y_buffers: tuple[int, int]) -> int:

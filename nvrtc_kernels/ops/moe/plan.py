@@ -12,8 +12,8 @@ from ..gemm.tiling import cheapest
 from ..hardware import require_arithmetic
 from .problem import MoeProblem
 from .programs import route_program, sum_program
-from .rule import FEW_ROUTES, skinny_candidates, wide_candidates, wide_tokens
-from .tilings import Gemm, MoeTiling, Skinny, gemms
+from .rule import FEW_ROUTES, skinny_candidates, summing_candidates, wide_candidates, wide_tokens
+from .tilings import Gemm, MoeTiling, Skinny, Summing, gemms
 
 SKINNY_LOAD = 12.0  # the highest mean of routes per expert that the skinny kernels serve
 MAX_TOP_K = 1024
@@ -40,6 +40,10 @@ class Plan:
         """Whether the experts' outputs reach the sum in fp32."""
         return isinstance(self.down, Skinny)
 
+    @property
+    def sums_in_gemm(self) -> bool:
+        return isinstance(self.down, Summing)
+
     def most_groups(self, experts: int, routes: int) -> int:
         touched = min(experts, routes)
         return touched + (routes - touched) // self.tokens if self.sorts else routes
@@ -62,7 +66,7 @@ class Plan:
         ):
             found += [quantizer.program(target)] if quantizer else []
             found.append(tiling.program(gemm, target))
-        return [*found, sum_program(problem, target, self.floats)]
+        return found if self.sums_in_gemm else [*found, sum_program(problem, target, self.floats)]
 
 
 def tokens_per_pass(problem: MoeProblem, tokens: int, top_k: int) -> int:
@@ -127,7 +131,8 @@ def _plans(problem: MoeProblem, target: Target) -> tuple[Plan, list[tuple[float,
         by_load.append((24.0, skinny(24, experts)))
     else:
         by_load += _wide_plans(problem, target)
-    return replace(skinny(8, FEW_ROUTES), sorts=False), by_load
+    few = skinny(8, FEW_ROUTES)
+    return Plan(few.up, next(iter(summing_candidates(down, target)), few.down), sorts=False), by_load
 
 
 def all_plans(problem: MoeProblem, target: Target) -> list[Plan]:

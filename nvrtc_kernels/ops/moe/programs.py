@@ -42,13 +42,22 @@ GEMM_OPERANDS = Struct(
     Field("int", "x_rows"),
     Field("int", "y_rows"),
 )
+_WEIGHTS = (
+    Field("const volatile float*", "float_weights", "one of these two is null"),
+    Field("const volatile u16*", "narrow_weights"),
+)
 _SUM_OPERANDS = Struct(
     "Operands",
     _CHOICES,
-    Field("const volatile float*", "float_weights", "one of these two is null"),
-    Field("const volatile u16*", "narrow_weights"),
+    *_WEIGHTS,
     Field("const uint4*", "outputs"),
     Field("u16*", "y"),
+    Field("i64", "y_stride"),
+    Field("int", "top_k"),
+)
+SUM = Struct(
+    "Sum",
+    *_WEIGHTS,
     Field("i64", "y_stride"),
     Field("int", "top_k"),
 )

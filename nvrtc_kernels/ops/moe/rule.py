@@ -3,15 +3,14 @@
 from ...jit.target import Target
 from ...quant.formats import ceil_div
 from ..gemm.tiling import no_room
-from .tilings import Gemm, MoeTiling, Skinny, Tiled, Wgmma
+from .tilings import Gemm, MoeTiling, Skinny, Summing, Tiled, Wgmma
 
 FEW_ROUTES = 8  # of one token, in most models
 
 
 def skinny_candidates(gemm: Gemm, target: Target, tokens: int, groups: int) -> list[Skinny]:
     """The best has the largest work tiles of which this many groups make enough to keep every SM busy."""
-    k_blocks = gemm.layer.k_blocks
-    warps = 8 if k_blocks >= 64 else min(4, k_blocks)  # fixed by the shape, which keeps a route's bits
+    k_blocks, warps = gemm.layer.k_blocks, _split(gemm)
     options = [tiling for tiles in (4, 2, gemm.branches) if (tiling := _teams(gemm, target, tokens, tiles, warps))]
     if not options:
         raise no_room(target)
@@ -23,6 +22,22 @@ def skinny_candidates(gemm: Gemm, target: Target, tokens: int, groups: int) -> l
         if large and large.teams >= 6 and 2 * large.work_tiles(gemm, groups) >= 3 * large.teams * target.sms:
             good.insert(0, large)
     return list(dict.fromkeys([*good, *options[1:], options[0]]))
+
+
+def summing_candidates(gemm: Gemm, target: Target) -> list[Summing]:
+    """The best gives each SM one CTA of a token, with about 56 KB in flight. There may be none."""
+    warps, found = _split(gemm), []
+    for waves in (1, 2):
+        tiles = ceil_div(gemm.branch_tiles, waves * target.sms)
+        for teams in (16 // warps, 8 // warps):
+            stages = min(max(56_000 // (teams * warps * tiles * gemm.layer.spec.stage_bytes), 2), 6)
+            found.append(Summing(tiles, warps, teams, stages if target.has.cp_async else 1))
+    return [tiling for tiling in dict.fromkeys(found) if tiling.tiles <= 4 and tiling.fits(gemm, target)]
+
+
+def _split(gemm: Gemm) -> int:
+    """The warps of a team. The shape fixes it, which keeps a route's bits."""
+    return 8 if gemm.layer.k_blocks >= 64 else min(4, gemm.layer.k_blocks)
 
 
 def _teams(gemm: Gemm, target: Target, tokens: int, most_tiles: int, warps: int) -> Skinny | None:

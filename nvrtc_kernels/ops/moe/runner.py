@@ -39,7 +39,7 @@ class _Pass(NamedTuple):
     sort: _Launch | None
     up: _Gemm
     down: _Gemm
-    sum: _Launch
+    sum: _Launch | None  # unless the second GEMM does that
     groups: int
     group_sizes: tuple[int, int]
     groups_at: int
@@ -66,21 +66,24 @@ class Runner(GemmRunner[MoeProblem, _Pass]):
             start, used = used, used + size + 127 & -128
             return start
 
-        def gemm(index: int, tiling: MoeTiling, rows: int, output_bytes: int) -> _Gemm:
+        def gemm(index: int, tiling: MoeTiling, rows: int, output_bytes: int, units: int = groups) -> _Gemm:
             quantizer, layer = plan.quantizers(problem)[index], plan.gemms(problem)[index]
             before = (next(kernels), quantizer.grid(rows)) if quantizer else None
             places = reserve(quantizer.bytes(rows) if quantizer else 0), reserve(output_bytes)
-            return _Gemm((next(kernels), tiling.grid(layer, target, groups)), before, *places)
+            return _Gemm((next(kernels), tiling.grid(layer, target, units)), before, *places)
 
         sort = (next(kernels), min(ceil_div(routes, _ROUTES_PER_CTA), target.sms)) if plan.sorts else None
         is_fused = plan.up.quantizes(plan.gemms(problem)[0])
         up = gemm(
             0, plan.up, size, Quantizer.of(problem.down).bytes(routes) if is_fused else 2 * routes * problem.width
         )
-        down = gemm(1, plan.down, routes, routes * problem.hidden * (4 if plan.floats else 2))
-        launches = sort, up, down, (next(kernels), sum_grid(problem, size, plan.floats))
+        if plan.sums_in_gemm:
+            down, total = gemm(1, plan.down, routes, 0, size), None
+        else:
+            down = gemm(1, plan.down, routes, routes * problem.hidden * (4 if plan.floats else 2))
+            total = next(kernels), sum_grid(problem, size, plan.floats)
         places = reserve(8 * groups * plan.sorts), reserve(4 * groups * plan.tokens * plan.sorts)
-        resolved = _Pass(size, *launches, groups, (plan.tokens, plan.up.step), *places, used)
+        resolved = _Pass(size, sort, up, down, total, groups, (plan.tokens, plan.up.step), *places, used)
         return self._remember((tokens, top_k), resolved)
 
     def load_all(self) -> None:
@@ -138,18 +141,20 @@ class Runner(GemmRunner[MoeProblem, _Pass]):
             each.sort[0].launch(each.sort[1], stream, (*choices, groups, routes, count, each.groups, *each.group_sizes))
         common = groups, routes, each.groups, x[1] // 8, ceil_div(2**31, top_k)
         (inputs, stride), rows = x, each.tokens
-        for ((kernel, grid), quantizer, quantized_at, outputs_at), (tiles, scales, bias) in (
-            (each.up, up),
-            (each.down, down),
-        ):
+        factors = _float_or_narrow(weights, first_route)
+        for gemm, (tiles, scales, bias) in ((each.up, up), (each.down, down)):
+            (kernel, grid), quantizer, quantized_at, outputs_at = gemm
             if quantizer:
                 input_scale = scales.data_ptr() + scales.nbytes - 4
                 quantizer[0].launch(quantizer[1], stream, (inputs, base + quantized_at, input_scale, stride, rows))
                 inputs = base + quantized_at
-            buffers = tiles.data_ptr(), scales.data_ptr(), *_float_or_narrow(bias), inputs, base + outputs_at
-            kernel.launch(grid, stream, (*choices, *buffers, *common, rows, count))
-            inputs, stride, rows = base + outputs_at, self.problem.width, count
-        each.sum[0].launch(each.sum[1], stream, (*choices, *_float_or_narrow(weights, first_route), inputs, *y, top_k))
+            sums = gemm is each.down and not each.sum
+            outputs = y[0] if sums else base + outputs_at
+            buffers = tiles.data_ptr(), scales.data_ptr(), *_float_or_narrow(bias), inputs, outputs
+            kernel.launch(grid, stream, (*choices, *buffers, *common, rows, count, *(*factors, y[1], top_k) * sums))
+            inputs, stride, rows = outputs, self.problem.width, count
+        if each.sum:
+            each.sum[0].launch(each.sum[1], stream, (*choices, *factors, inputs, *y, top_k))
 
 
 def _float_or_narrow(tensor: Tensor | None, first: int = 0) -> tuple[int, int]:

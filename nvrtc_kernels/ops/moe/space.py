@@ -8,7 +8,7 @@ from ...jit.target import Target
 from ..tuning import Space
 from .plan import MAX_TOKENS, MAX_TOP_K, SKINNY_LOAD, Plan, programs, wants_fp8
 from .problem import MoeProblem
-from .rule import FEW_ROUTES, skinny_candidates, wide_candidates, wide_tokens
+from .rule import FEW_ROUTES, skinny_candidates, summing_candidates, wide_candidates, wide_tokens
 from .tilings import gemms
 
 # The highest mean of routes per expert in each band. Calls of one token have a band of their own.
@@ -64,6 +64,9 @@ class MoeSpace(Space[MoeProblem, Plan]):
             pairs = product(*(skinny_candidates(gemm, target, tokens, groups) for gemm in layers))
             orders = (False, True) if load <= 1 else (True,)
             plans += [Plan(up, down, sorts) for up, down in pairs for sorts in orders]
+        if load <= LOADS[0] and not fp8:
+            ups = skinny_candidates(layers[0], target, 8, groups)
+            plans = [Plan(up, down, False) for down in summing_candidates(layers[1], target) for up in ups] + plans
         for tokens in wide_tokens(*layers, target) if fp8 or (load > SKINNY_LOAD and not invariant) else ():
             wide = product(*(wide_candidates(gemm, target, tokens) for gemm in layers))
             plans += [Plan(up, down, fp8=fp8) for up, down in wide]

@@ -10,7 +10,7 @@ from ..gemm.problem import LinearProblem
 from ..gemm.tiling import FRAGMENT_BYTES, Tiling, tiled_stage_bytes, uncrowded
 from ..hardware import register_budget, shared_budget
 from .problem import MoeProblem, rows_per_output
-from .programs import GEMM_OPERANDS, moe_program
+from .programs import GEMM_OPERANDS, SUM, moe_program
 
 _OUTPUT_BYTES = 8200  # per consumer warpgroup: its two buffers of outputs, and an mbarrier
 
@@ -108,6 +108,41 @@ class Skinny(MoeTiling):
 
     def grid(self, problem: Gemm, target: Target, size: int) -> int:
         return min(self.work_tiles(problem, size), target.sms)
+
+
+@dataclass(frozen=True)
+class Summing(MoeTiling):
+    """templates/moe/summing.cu.j2, whose `size` is the tokens."""
+
+    tiles: int
+    warps: int  # of a team
+    teams: int
+    stages: int
+    tokens: ClassVar[int] = 1  # type: ignore[misc]
+    slots: ClassVar[int] = 16
+
+    def _shared_bytes(self, gemm: Gemm) -> int:
+        ring = self.teams * self.warps * self.stages * (self.tiles * gemm.layer.spec.stage_bytes + 8)
+        return ring + self.slots * self.tiles * 8 * (8 * self.warps + 20)
+
+    def fits(self, problem: Gemm, target: Target) -> bool:
+        format = problem.layer.spec
+        registers = 72 + format.registers + 8 * format.promotions + (4 + 4 * format.has_block_scales) * self.tiles
+        if not target.has.tma:
+            registers += (format.tile_registers + 4 * (format.bits == 8)) * self.tiles
+        if not target.has.cp_async:
+            registers += 12 + 6 * format.copies(self.tiles, 32)
+        return (
+            registers <= register_budget(self.teams * self.warps) and self._shared_bytes(problem) <= target.shared_bytes
+        )
+
+    def program(self, problem: Gemm, target: Target) -> Program:
+        params = asdict(self) | {"tokens": self.tokens, "slots": self.slots}
+        program = self._program(problem, target, params, 32 * self.warps * self.teams, self._shared_bytes(problem))
+        return replace(program, arguments=(GEMM_OPERANDS, SUM))
+
+    def grid(self, problem: Gemm, target: Target, size: int) -> int:
+        return size * ceil_div(problem.branch_tiles, self.tiles)
 
 
 def _ring_stages(target: Target) -> int:

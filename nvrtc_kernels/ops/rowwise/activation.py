@@ -1,16 +1,17 @@
-"""The activation of a gated MLP, for the engine plugins: its launch, its CPU reference and its torch op."""
+"""The activation of a gated MLP as a kernel of its own: its launch, its CPU reference and its torch ops."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
 
 from ...jit.launch import Kernel
 from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...jit.target import Target
 from ...quant.formats import ceil_div, dtype_name
+from ...quant.gated import ACTIVATIONS
+from ..gemm.reference import activate
 from ..gemm.tma import serving_target
 from ..tracing import define_op, is_eager
 from .op import MAX_ROWS
@@ -20,21 +21,34 @@ from .runner import usable_rows
 
 def gated_activation(x: Tensor, activation: str) -> Tensor:
     """x is [..., 2N], the gate's columns and then up's. "geglu" is GELU's tanh form."""
-    if activation not in ("swiglu", "geglu"):
+    if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be swiglu or geglu, not {activation!r}")
     found: Tensor = _run(x, activation) if is_eager(x) else torch.ops.nvrtc_kernels.gated_activation(x, activation)
     return found
 
 
+def joined(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """The same for two tensors of one shape and dtype."""
+    run = _join if is_eager(gate, up) else torch.ops.nvrtc_kernels.join_gated
+    found: Tensor = run(gate, up, activation)
+    return found
+
+
 def _run(x: Tensor, activation: str) -> Tensor:
-    if not x.shape[-1] or x.shape[-1] % 16 or x.numel() > MAX_ROWS * x.shape[-1]:
-        raise ValueError(f"x must have a multiple of 16 columns and at most {MAX_ROWS} rows, not shape {list(x.shape)}")
-    return (launch_activation if x.is_cuda else _reference)(x, activation)
+    if not x.shape[-1] or x.shape[-1] % 16:
+        raise ValueError(f"x must have a multiple of 16 columns, not shape {list(x.shape)}")
+    gate, up = x.chunk(2, -1)
+    return _join(gate, up, activation)
 
 
-def _reference(x: Tensor, activation: str) -> Tensor:
-    gate, up = x.detach().double().chunk(2, -1)
-    return ((silu(gate) if activation == "swiglu" else gelu(gate, approximate="tanh")) * up).to(x.dtype).contiguous()
+def _join(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    if gate.numel() > MAX_ROWS * gate.shape[-1]:
+        raise ValueError(f"the gate has shape {list(gate.shape)}; the limit is {MAX_ROWS} rows")
+    return (launch_activation if gate.is_cuda else _reference)(gate, up, activation)
+
+
+def _reference(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return activate(gate.detach().double(), up.detach().double(), activation).to(gate.dtype).contiguous()
 
 
 @cache
@@ -43,12 +57,14 @@ def activation_kernel(dtype: torch.dtype, device: int, target: Target | None = N
     return Kernel(activation_programs(problem, target)[0], device, Request("gated_activation", problem, target.plain))
 
 
-def launch_activation(x: Tensor, activation: str, target: Target | None = None) -> Tensor:
+def launch_activation(gate: Tensor, up: Tensor, activation: str, target: Target | None = None) -> Tensor:
     """`target` overrules the TMA gate."""
-    device, y = x.get_device(), _shape_only(x, activation)
+    device, y = gate.get_device(), gate.new_empty(gate.shape)
     if pieces := y.numel() // 8:
-        kernel, (x, stride), width = activation_kernel(x.dtype, device, target), usable_rows(x), y.shape[-1] // 8
-        operands = x.data_ptr(), y.data_ptr(), stride // 8, width, pieces // width, activation == "geglu"
+        kernel, width = activation_kernel(y.dtype, device, target), y.shape[-1] // 8
+        (gate, gate_stride), (up, up_stride) = usable_rows(gate), usable_rows(up)
+        inputs = gate.data_ptr(), up.data_ptr(), gate_stride // 8, up_stride // 8
+        operands = *inputs, y.data_ptr(), width, pieces // width, activation == "geglu"
         kernel.launch(ceil_div(pieces, kernel.program.threads), current_stream(device), operands)
     return y
 
@@ -58,3 +74,9 @@ def _shape_only(x: Tensor, activation: str) -> Tensor:
 
 
 define_op("gated_activation", "(Tensor x, str activation) -> Tensor", _run, _shape_only)
+define_op(
+    "join_gated",
+    "(Tensor gate, Tensor up, str activation) -> Tensor",
+    _join,
+    lambda gate, *_: gate.new_empty(gate.shape),
+)

@@ -31,9 +31,9 @@ def rms_norm(
 
     With a residual it returns (y, total), where total = x + residual and y is the norm of that.
     """
-    _check(x, weight, eps, residual, weight_offset)
+    check_norm(x, weight, eps, residual, weight_offset)
     if is_eager(x, weight):
-        results = _run(x, weight, eps, residual, weight_offset)
+        results = run_norm(x, weight, eps, residual, weight_offset)
     else:
         added = None if residual is None else residual.detach()
         results = torch.ops.nvrtc_kernels.rms_norm(x.detach(), weight.detach(), eps, added, weight_offset)
@@ -41,7 +41,7 @@ def rms_norm(
     return y if residual is None else (y, forward_only(results[1], None, "nk.rms_norm", x, residual))
 
 
-def _check(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, offset: float) -> None:
+def check_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, offset: float) -> None:
     require_tensor("x", x)
     if x.dtype not in DTYPE_NAMES:
         raise TypeError(f"x must have dtype torch.bfloat16 or torch.float16, not {x.dtype}")
@@ -57,7 +57,7 @@ def _check(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, offse
             raise ValueError(f"{name} must be from {least} to 1e30, not {number}")
 
 
-def _run(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, offset: float) -> list[Tensor]:
+def run_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, offset: float) -> list[Tensor]:
     if x.numel() > MAX_ROWS * x.shape[-1]:
         raise ValueError(f"x has {x.numel() // x.shape[-1]} rows; the limit is {MAX_ROWS}")
     return (launch_norm if x.is_cuda else _reference)(x, weight, eps, residual, offset)
@@ -78,4 +78,4 @@ def _shape_only(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, 
 
 
 _SIGNATURE = "(Tensor x, Tensor weight, float eps, Tensor? residual, float weight_offset) -> Tensor[]"
-define_op("rms_norm", _SIGNATURE, _run, _shape_only)
+define_op("rms_norm", _SIGNATURE, run_norm, _shape_only)

@@ -6,6 +6,7 @@ from ...jit.program import Program
 from ...jit.structs import Field, Struct
 from ...jit.target import Target
 from ...quant.formats import ceil_div, check_dtype
+from ..gemm.problem import LinearProblem
 from ..hardware import require_arithmetic
 
 MAX_WIDTH, MAX_HEAD_DIM = 32768, 256
@@ -18,6 +19,7 @@ _OPERANDS = Struct(
     Field("const uint4*", "weight"),
     Field("uint4*", "y", "dense, as is `total`"),
     Field("uint4*", "total"),
+    Field("const float*", "input_scale", "for an FP8 y; it holds 0 if there is none"),
     Field("i64", "x_stride", "both strides are in pieces of 16 bytes"),
     Field("i64", "residual_stride"),
     Field("int", "m"),
@@ -27,9 +29,9 @@ _OPERANDS = Struct(
 )
 _ACTIVATION_OPERANDS = Struct(
     "Operands",
-    Field("const uint4*", "x"),
+    Field("const uint4*", "inputs", "the gate and up", shape=(2,)),
+    Field("i64", "strides", "in pieces of 16 bytes", shape=(2,)),
     Field("uint4*", "y", "dense"),
-    Field("i64", "x_stride", "in pieces of 16 bytes"),
     Field("u32", "pieces", "in a row of y"),
     Field("u32", "m"),
     Field("int", "is_gelu"),
@@ -69,11 +71,19 @@ _ROTARY_OPERANDS = Struct(
 class NormProblem:
     k: int
     dtype: str = "bf16"
+    fp8: str | None = None  # if it quantises for a GEMM, what has a scale: each "token", or each "stage" of k
 
     def __post_init__(self) -> None:
         if type(self.k) is not int or not 0 < self.k <= MAX_WIDTH or self.k % 8:
             raise ValueError(f"a norm's width must be a multiple of 8 from 8 to {MAX_WIDTH}, not {self.k!r:.80}")
+        if self.fp8 not in (None, "token", "stage") or (self.fp8 and self.k % 16):
+            raise ValueError(f"a norm of {self.k} has no FP8 form {self.fp8!r:.80}")
         check_dtype(self.dtype)
+
+    @classmethod
+    def before(cls, layer: LinearProblem) -> "NormProblem":
+        """The one that does the work of this layer's quantiser."""
+        return cls(layer.k, layer.dtype, "stage" if layer.has_stage_scales else "token")
 
     @property
     def row_threads(self) -> int:
@@ -89,10 +99,13 @@ class NormProblem:
 
 def programs(problem: NormProblem, target: Target) -> list[Program]:
     require_arithmetic(problem.dtype, target)
-    params = {"k": problem.k, "dtype": problem.dtype, "row_threads": problem.row_threads}
-    label, threads = f"{problem.dtype}-{problem.k}", problem.row_threads * problem.rows_per_cta
+    params = {"k": problem.k, "dtype": problem.dtype, "row_threads": problem.row_threads, "fp8": problem.fp8}
+    label, threads = (
+        f"{problem.dtype}-{problem.k}" + f"-{problem.fp8}" * bool(problem.fp8),
+        problem.row_threads * problem.rows_per_cta,
+    )
     template = "rowwise/rms_norm.cu.j2"
-    return [Program("rms_norm", label, template, params, target, (_OPERANDS,), threads, 128, target.has.pdl)]
+    return [Program("rms_norm", label, template, params, target, (_OPERANDS,), threads, 256, target.has.pdl)]
 
 
 @dataclass(frozen=True)

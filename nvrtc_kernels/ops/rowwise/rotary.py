@@ -14,7 +14,7 @@ from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...jit.target import Target
 from ...quant.formats import ceil_div, dtype_name
-from ..arguments import check_tensor, has_aligned_rows
+from ..arguments import address_of, check_tensor, dense, has_aligned_rows
 from ..gemm.tma import serving_target
 from .plan import RotaryProblem, rotary_programs
 from .runner import usable_rows
@@ -140,14 +140,14 @@ def launch_rotary(
         return outputs
     inputs, strides = zip(*map(usable_rows, (q, k, v)), strict=True)
     tables = rotary.q_weight, rotary.k_weight, rotary.table, rotary.sines
-    constants = [None if each is None else _dense(each) for each in tables]
+    constants = [None if each is None else dense(each) for each in tables]
     positions, slots = positions if positions is None else positions.contiguous(), into and into.slots.contiguous()
-    operands: list[float] = [*map(_address, inputs), *strides, *map(_address, (*outputs, *constants, positions))]
+    operands: list[float] = [*map(address_of, inputs), *strides, *map(address_of, (*outputs, *constants, positions))]
     operands += len(rotary.table), 0 if slots is None else slots.data_ptr() or q.data_ptr()  # an empty one is not read
     if into:
         for pages in into[:2]:
             operands += pages.data_ptr(), *(step * pages.element_size() for step in pages.stride()[:3])
-        operands += map(_address, into[3:] if into.k.dtype == FP8 else (None, None))
+        operands += map(address_of, into[3:] if into.k.dtype == FP8 else (None, None))
         operands += len(into.k) * into.k.shape[1], into.k.shape[1], len(into.slots)
     else:
         operands += [0] * 13
@@ -156,12 +156,3 @@ def launch_rotary(
     rows = tokens * (heads + kv_heads * (2 if into else 1))
     kernel.launch(ceil_div(rows, heads_per_cta), current_stream(device), (*operands, rotary.eps, rotary.weight_offset))
     return outputs
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    is_usable = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
-    return tensor if is_usable else tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()

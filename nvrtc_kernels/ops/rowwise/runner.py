@@ -1,6 +1,7 @@
 """Launches the norm on CUDA tensors that are already checked."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,34 +11,48 @@ from ...jit.request import Request
 from ...jit.streams import current_stream
 from ...jit.target import Target
 from ...quant.formats import ceil_div, dtype_name
-from ..arguments import row_stride_of
+from ..arguments import address_of, row_stride_of
 from ..gemm.tma import serving_target
 from .plan import NormProblem, programs
 
 
+class Quantized(NamedTuple):
+    """Where a norm leaves its result in FP8."""
+
+    kind: str | None  # NormProblem's
+    address: int
+    input_scale: int
+
+
 @cache
-def norm_kernel(k: int, dtype: torch.dtype, device: int, target: Target | None) -> tuple[Kernel, int]:
+def norm_kernel(k: int, dtype: torch.dtype, device: int, target: Target | None, fp8: str | None) -> tuple[Kernel, int]:
     """With the rows of one CTA."""
-    problem, target = NormProblem(k, dtype_name(dtype)), target or serving_target(device)
-    return Kernel(
-        programs(problem, target)[0], device, Request("rms_norm", problem, target.plain)
-    ), problem.rows_per_cta
+    problem, target = NormProblem(k, dtype_name(dtype), fp8), target or serving_target(device)
+    kernel = Kernel(programs(problem, target)[0], device, Request("rms_norm", problem, target.plain))
+    return kernel, problem.rows_per_cta
 
 
 def launch_norm(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, offset: float, target: Target | None = None
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    offset: float,
+    target: Target | None = None,
+    into: Quantized | None = None,
 ) -> list[Tensor]:
-    """`target` overrules the TMA gate."""
+    """Gives y, unless that goes `into` a GEMM's workspace, and then any total. `target` overrules the TMA gate."""
     k, device = x.shape[-1], x.get_device()
-    kernel, rows_per_cta = norm_kernel(k, x.dtype, device, target)
-    results = [x.new_empty(x.shape)] if residual is None else [x.new_empty(x.shape), x.new_empty(x.shape)]
+    kernel, rows_per_cta = norm_kernel(k, x.dtype, device, target, into and into.kind)
+    results = [x.new_empty(x.shape) for _ in range((into is None) + (residual is not None))]
     if m := x.numel() // k:
         (x, x_stride), (weight, _) = usable_rows(x), usable_rows(weight)
         residual, residual_stride = (None, 0) if residual is None else usable_rows(residual)
-        inputs = x.data_ptr(), 0 if residual is None else residual.data_ptr(), weight.data_ptr()
+        inputs = x.data_ptr(), address_of(residual), weight.data_ptr()
+        y, input_scale = into[1:] if into else (results[0].data_ptr(), 0)
+        outputs = y, 0 if residual is None else results[-1].data_ptr(), input_scale
         sizes = x_stride // 8, residual_stride // 8, m, weight.dtype is torch.float32
-        operands = *inputs, results[0].data_ptr(), results[-1].data_ptr(), *sizes, eps, offset
-        kernel.launch(ceil_div(m, rows_per_cta), current_stream(device), operands)
+        kernel.launch(ceil_div(m, rows_per_cta), current_stream(device), (*inputs, *outputs, *sizes, eps, offset))
     return results
 
 

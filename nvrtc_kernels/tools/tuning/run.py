@@ -60,7 +60,7 @@ def spaces_of(requests: Iterable[Request], target: Target) -> list[AnySpace]:
     opened = tma.planned_target(target, lambda: tma.GATE.is_open(0))
     ops = ((OPS[request.op], request.problem) for request in requests)
     spaces = (space for op, problem in ops for space in op.spaces(problem, opened if op.follows_tma_gate else target))
-    return sorted(dict.fromkeys(spaces), key=lambda space: list(OPS).index(space.op))
+    return sorted(dict.fromkeys(space.stored for space in spaces), key=lambda space: list(OPS).index(space.op))
 
 
 def tune(

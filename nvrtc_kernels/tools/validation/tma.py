@@ -19,6 +19,9 @@ from ...ops.mm_fp4.problem import QuantizeProblem
 from ...ops.mm_fp4.runner import Quantizer
 from ...ops.moe.problem import MoeProblem
 from ...ops.moe.runner import Runner as MoeRunner
+from ...ops.router.plan import RouterProblem
+from ...ops.router.runner import Runner as RouterRunner
+from ...ops.router.selection import Selection
 from ...ops.rowwise.activation import launch_activation
 from ...ops.rowwise.rotary import Rotary, launch_rotary
 from ...ops.rowwise.runner import launch_norm
@@ -60,6 +63,8 @@ def compare(device: int) -> Iterator[Comparison]:
     yield Comparison("rms_norm", native, portable, 0)
     native, portable = (partial(_activation_then_rotary, x, target) for target in targets)
     yield Comparison("gated_activation and rotary", native, portable, 0)
+    native, portable = (partial(_route, x, target) for target in targets)
+    yield Comparison("router", native, portable, 0)
 
     for format in CHECKED_EXPERTS:
         yield from _experts(MoeProblem(24, 640, 384, format, format), (1, 7, 30, 300), targets, timed=False)
@@ -90,6 +95,11 @@ def _layer_twice(
 def _norm_twice(x: Tensor, target: Target) -> Tensor:
     y, total = launch_norm(x, x[0], 1e-6, x.flip(0), 1, target)
     return torch.cat(launch_norm(y, x[1], 1e-6, total, 0, target))
+
+
+def _route(x: Tensor, target: Target) -> Tensor:
+    runner = RouterRunner(RouterProblem(40, x.shape[1]), x.get_device(), target)
+    return torch.cat(runner.top_k(runner.logits(x / 32, x[:40], None), Selection(_TOP_K), None, None))
 
 
 def _timed_layer(problem: LinearProblem, targets: list[Target]) -> Iterator[Comparison]:
@@ -124,5 +134,5 @@ def _in_rotation(calls: Sequence[Callable[[], Tensor]]) -> Callable[[], Tensor]:
 def _activation_then_rotary(x: Tensor, target: Target) -> Tensor:
     """The second launch may start early, and reads what the first writes."""
     positions, rotary = torch.arange(len(x), device=x.device), Rotary(48, x[:, :32].contiguous())
-    heads = launch_activation(x, "swiglu", target)
+    heads = launch_activation(x[:, :336], x[:, 336:], "swiglu", target)
     return torch.cat(launch_rotary(heads, heads, heads, positions, rotary, None, target))

@@ -7,7 +7,7 @@ from nvrtc_kernels.ops.moe import runner as runner_module
 from nvrtc_kernels.ops.moe.plan import Plan
 from nvrtc_kernels.ops.moe.problem import MoeProblem
 from nvrtc_kernels.ops.moe.runner import Runner
-from nvrtc_kernels.ops.moe.tilings import Skinny, Tiled, Wgmma
+from nvrtc_kernels.ops.moe.tilings import Skinny, Summing, Tiled, Wgmma
 from tests.support.host_harness import KernelFault, host_gpu
 from tests.support.oracle import DTYPES, poisoned, random_experts, random_routes
 
@@ -63,6 +63,28 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{type(case[-1].up).__name__}-{case[0]}-{case[2]}")
 def test_kernels_match_fp64(case, folder):
     check(folder, *case)
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "activation", "width", "down"),
+    [
+        ("sm_90a", "fp8_block", "swiglu_oai", 336, Summing(2, 2, 3, 3)),
+        ("sm_75", "nvfp4", "relu2", 80, Summing(4, 2, 1, 1)),
+    ],
+)
+def test_the_second_gemm_can_do_the_sum_with_the_same_bits(arch, format, activation, width, down, folder):
+    """The first token has more routes than the kernel takes at a time, and the last has none here."""
+    biases = (None, None) if activation == "relu2" else (torch.float32, torch.float16)
+    layer, x = random_experts(5, 80, width, format, activation, biases=biases), torch.randn(3, 80).half()
+    ids, weights = random_routes(3, 19, 5, absent=0.1)
+    ids[1, 1:], ids[2] = -1, 5
+    plans = (Plan(Skinny(2, 8, 2, 2), each, sorts=False) for each in (down, Skinny(1, 8, 2, 1)))
+    y, separate = (
+        run_on_host(folder, arch, layer, x, ids, weights, poisoned(3, 80, dtype=x.dtype, device="cpu"), plan)
+        for plan in plans
+    )
+    layer.check(y, x, ids, weights)
+    assert torch.equal(y, separate)
 
 
 def test_a_missing_proxy_fence_is_caught(folder):

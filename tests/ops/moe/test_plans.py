@@ -53,7 +53,7 @@ def test_every_call_gets_kernels_that_prewarm_builds(problem, target, tokens, to
     plan = choose_plan(problem, target, tokens_per_pass(problem, tokens, top_k), top_k)
     assert all(program in built for program in plan.programs(problem, target)) and len(built) <= 13
     assert all(program.shared_bytes <= target.shared_bytes and program.threads <= 1024 for program in built)
-    assert plan.up.tokens == plan.down.tokens
+    assert plan.up.tokens == plan.down.tokens or (plan.sums_in_gemm and not plan.sorts)
 
 
 @given(problems.filter(lambda p: p.up.spec.takes_fp8 and p.down.spec.takes_fp8), targets, token_counts, top_ks)

@@ -139,7 +139,8 @@ T reduce_warp(T value, auto join) {
   return value;
 }
 inline unsigned __reduce_add_sync(unsigned, unsigned value) { return reduce_warp(value, std::plus{}); }
-inline int __reduce_max_sync(unsigned, int value) { return reduce_warp(value, std::ranges::max); }
+template <class T>
+T __reduce_max_sync(unsigned, T value) { return reduce_warp(value, std::ranges::max); }
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 inline bool __all_sync(unsigned mask, bool vote) { return !__ballot_sync(mask, !vote); }
 inline float __fmul_rn(float a, float b) { return a * b; }

@@ -1,0 +1,1 @@
+"""A router: from a token to its experts and their weights."""
