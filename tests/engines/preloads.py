@@ -42,7 +42,7 @@ def count_reference(module, name_of, function="_reference"):
 
 
 Kernel.launch = counted
-count_reference(normed, lambda *_: "norm_linear", "run_norm")
+count_reference(normed, lambda *_: "linear_norm_linear", "run_norm_linear")  # the op itself keeps the original
 count_reference(rotary, lambda *_: "rotary")
 count_reference(norm, lambda x, weight, eps, residual, offset: "norm" if residual is None else "norm with a residual")
 if not torch.cuda.device_count():  # after is_available(), vLLM could not fork

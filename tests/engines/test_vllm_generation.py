@@ -76,7 +76,7 @@ def test_a_compiled_model_from_transformers_has_its_residuals_in_our_norms(check
     job = {"model": (folder := checkpoint("tiny_llama_mixed")), "enforce_eager": False, "model_impl": "transformers"}
     (result,) = run("vllm_generate.py", [job | {"passes": True}], tmp_path)
     calls = result["ranks"][0]["calls"]
-    assert calls["rotary"] and calls["norm with a residual"] > calls["norm"] and calls["norm_linear"]
+    assert calls["rotary"] and calls["norm with a residual"] > calls["norm"] and calls["linear_norm_linear"]
     assert "serves the activation swiglu in the epilogue" in (tmp_path / "log").read_text()
     assert_like_transformers(result["outputs"], folder)
 

@@ -1,5 +1,7 @@
 """The part `step` changes a module, or a part of a compiled graph, only if it is exactly the usual one."""
 
+from collections import Counter
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -99,17 +101,21 @@ def test_a_norm_joins_a_linear_layer_only_if_nothing_else_uses_it():
         def linear(x, bias=None):
             return torch.ops.nvrtc_kernels.linear(x, tiles, scales, bias, "nvfp4:swiglu", 32, False)
 
-        total = x + y
+        total, joined = x + y, []
         flattened = linear(nk.rms_norm(total, weight).view(-1, 16), bias).view(x.shape)
         direct, shared = linear(nk.rms_norm(flattened, weight)), nk.rms_norm(y, weight)
         late_bias = linear(nk.rms_norm(x, weight), bias * 2)
-        return total, direct, linear(shared), shared, late_bias
+        for earlier in (linear(y), linear(y[:1].view(-1, 16)).view(1, 3, 16), direct):
+            added = x[: len(earlier)] + earlier
+            joined += [linear(nk.rms_norm(added, weight)), added]
+        return total, direct, linear(shared), shared, late_bias, *joined
 
     inputs = *torch.randn(2, 2, 3, 16).half(), torch.randn(16).half(), w._tiles, w._scales, bias
     traced = make_fx(layers, {torch.ops.aten.detach.default: lambda x: x}, tracing_mode="fake")(*inputs)
     fuse_norms(traced.graph), traced.graph.lint(), traced.recompile()
     ours = [node.target.__name__ for node in traced.graph.nodes if "nvrtc" in str(node.target)]
-    assert [name.split(".")[0] for name in ours] == ["norm_linear"] * 2 + ["rms_norm"] * 2 + ["linear"] * 2
+    counts = Counter(name.split(".")[0] for name in ours)
+    assert counts == {"norm_linear": 3, "rms_norm": 2, "linear": 2, "linear_norm_linear": 2}
     torch.testing.assert_close(traced(*inputs), layers(*inputs), rtol=0, atol=0)
 
 

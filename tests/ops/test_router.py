@@ -21,7 +21,7 @@ ROUTERS = {
     "deepseek-v3": (256, 7168, None, torch.float32, Selection(8, "sigmoid", 8, 4, True, 2.5)),
     "deepseek-v2": (160, 520, None, None, Selection(6, "softmax", 8, 3, False, 16.0)),
     "gpt-oss": (32, 2880, "own", None, Selection(4)),
-    "odd": (45, 72, torch.float32, "own", Selection(5, "softmax", 9, 2)),
+    "odd": (45, 2056, torch.float32, "own", Selection(5, "softmax", 9, 2)),
     "all": (3, 8, None, None, Selection(3, "sigmoid", renormalize=False)),
 }
 
@@ -124,7 +124,7 @@ def test_bad_arguments_name_the_cause():
     for change, error, message in [
         ({"x": x.float()}, TypeError, "x must have dtype"),
         ({"weight": weight.float()}, TypeError, "weight must have dtype"),
-        ({"weight": weight[:, :64]}, ValueError, r"weight must have shape \[45, 72\]"),
+        ({"weight": weight[:, :64]}, ValueError, r"weight must have shape \[45, 2056\]"),
         ({"weight": weight[0]}, ValueError, r"weight \[E, H\]"),
         ({"x": x[:, :12], "weight": weight[:, :12]}, ValueError, "a multiple of 8"),
         ({"weight": weight.repeat(23, 1)}, ValueError, "from 1 to 1024 experts"),

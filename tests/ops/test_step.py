@@ -14,6 +14,7 @@ from tests.command.test_command import command
 from tests.ops.mm_fp4.test_plans import built_well
 from tests.support.fp4_oracle import captured
 from tests.support.host_harness import host_gpu
+from tests.support.pairwise import EVERY_PAIR
 
 # The head dim and the rotary dim; whether pairs are interleaved; the dtypes of the norms, the table and the cache.
 FORMS = {
@@ -182,19 +183,19 @@ def test_bench_checks_and_times_a_whole_layer():
 
 
 @pytest.mark.gpu
-def test_replays_of_a_layer_beside_another_stream_give_the_same_bits(dtype):
+def test_replays_of_two_layers_on_two_streams_give_the_same_bits(dtype):
+    """Each stream keeps the GPU busy for the other. A graph compares its own result, so the host only replays."""
     from nvrtc_kernels.tools.bench.step import Layer, Sizes
 
-    layers = [Layer(Sizes(512, 1024, 8, 2, 64), "nvfp4", dtype) for _ in range(2)]
-    calls = [layer.calls(rows, copies=1)[0][0] for layer, rows in zip(layers, (1, 5), strict=True)]
-    expected, graphs = [call() for call in calls], [captured(call) for call in calls]
-    wrong = torch.zeros(2, dtype=torch.bool, device="cuda")
+    layers = [Layer(Sizes(1024, 2048, 8, 2, 64), "nvfp4", dtype) for _ in range(2)]
+    calls = [layer.calls(rows, copies=1)[0][0] for layer, rows in zip(layers, (1, 13), strict=True)]
+    expected, same = [call() for call in calls], torch.zeros(2, dtype=torch.int32, device="cuda")
+    graphs = [captured(lambda i=i: same[i].add_((calls[i]() == expected[i]).all()))[0] for i in range(2)]
     torch.cuda.synchronize()
-    streams = torch.cuda.Stream(), torch.cuda.Stream()
-    for _ in range(1000):
-        for index, (graph, y) in enumerate(graphs):
-            with torch.cuda.stream(streams[index]):
+    streams, replays = (torch.cuda.Stream(), torch.cuda.Stream()), 100_000 if EVERY_PAIR else 1000
+    for _ in range(replays):
+        for graph, stream in zip(graphs, streams, strict=True):
+            with torch.cuda.stream(stream):
                 graph.replay()
-                wrong[index] |= (y != expected[index]).any()
     torch.cuda.synchronize()
-    assert not wrong.any()
+    assert same.tolist() == [replays] * 2

@@ -1,4 +1,4 @@
-"""Passes over a compiled graph, which join a norm with what lies before it and after it. No bit changes."""
+"""Passes over a compiled graph, which join a norm with what lies before it and after it."""
 
 import operator
 from typing import Any
@@ -14,6 +14,7 @@ _OPS, _VIEWS = torch.ops.nvrtc_kernels, (torch.ops.aten.view.default, torch.ops.
 def fuse_norms(graph: fx.Graph) -> None:
     fold_residuals(graph)
     join_linear_layers(graph)
+    join_earlier_layers(graph)
 
 
 def fold_residuals(graph: fx.Graph) -> None:
@@ -38,9 +39,7 @@ def join_linear_layers(graph: fx.Graph) -> None:
     """linear(rms_norm(x)) becomes norm_linear(x), if nothing else uses the norm's y."""
     order = {node: index for index, node in enumerate(graph.nodes)}
     for layer in graph.find_nodes(op="call_function", target=_OPS.linear.default):
-        path, rest = [layer.args[0]], layer.args[1:]
-        while path[-1].target in _VIEWS:
-            path.append(path[-1].args[0])
+        path, rest = _views_back_from(layer.args[0]), layer.args[1:]
         if path[-1].target is not operator.getitem or path[-1].args[1] or any(len(node.users) > 1 for node in path):
             continue
         y, norm = path[-1], path[-1].args[0]
@@ -61,6 +60,40 @@ def join_linear_layers(graph: fx.Graph) -> None:
             graph.erase_node(layer)
         for view in path[:-1]:
             graph.erase_node(view)
+
+
+def join_earlier_layers(graph: fx.Graph) -> None:
+    """norm_linear(linear(x), residual=r) becomes linear_norm_linear(x), if nothing else uses the first product."""
+    for norm in graph.find_nodes(op="call_function", target=_OPS.norm_linear.default):
+        terms, rest = (norm.args[0], norm.args[-2]), norm.args[1:]
+        for product, residual in (terms, terms[::-1]) if terms[1] is not None else ():
+            path = _views_back_from(product)
+            if (layer := path[-1]).target is not _OPS.linear.default or any(len(node.users) > 1 for node in path):
+                continue
+            x, shape = layer.args[0], product.meta["val"].shape
+            if product is residual or shape[-1] != layer.meta["val"].shape[-1]:
+                continue
+            if str(shape) != str(layer.meta["val"].shape):
+                if len(shape) != 3 or str(shape[0]) != "1":  # a model from transformers has a batch of one
+                    continue
+                x = _with_batch_of_one(graph, x, norm)
+            _rewrite(norm, _OPS.linear_norm_linear.default, x, *layer.args[1:], *rest[:-2], residual, rest[-1])
+            for node in path:
+                graph.erase_node(node)
+            break
+
+
+def _with_batch_of_one(graph: fx.Graph, x: fx.Node, before: fx.Node) -> fx.Node:
+    shape = [1, -1, int(x.meta["val"].shape[-1])]
+    with graph.inserting_before(before), x.meta["val"].fake_mode:
+        view = graph.call_function(_VIEWS[1], (x, shape))
+        view.meta["val"] = x.meta["val"].reshape(shape)
+    return view
+
+
+def _views_back_from(node: Any) -> list[Any]:
+    """It ends with the first node that is no view."""
+    return [node, *_views_back_from(node.args[0])] if node.target in _VIEWS else [node]
 
 
 def _rewrite(node: fx.Node, target: Any, *arguments: Any) -> None:

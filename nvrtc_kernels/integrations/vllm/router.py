@@ -23,7 +23,7 @@ from .settings import VLLM
 
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 _EXTRAS = ("num_fused_shared_experts", "_hash_indices_table", "bias_vl")
-MOST_TOKENS = 256  # past this, the engine's matmul is faster
+MOST_TOKENS = 64  # past this, the engine's matmul is faster
 
 
 def take(runner: Any, config: Any, device: int | None) -> str | None:

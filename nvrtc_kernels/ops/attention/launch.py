@@ -17,8 +17,9 @@ from .problem import MAX_LENGTH, AttentionProblem
 from .tilings import COUNTER_BYTES, Variant
 
 UNBOUNDED = 2 * MAX_LENGTH
-# Heads take turns in sections whose K and V have about this many bytes, so that they stay in L2.
-SECTION_BYTES = 15 << 20
+# Heads take turns in sections whose K and V have about this many bytes, so that they stay in L2. A kernel that is not
+# persistent gains more from one section's even end.
+SECTION_BYTES, PLAIN_SECTION_BYTES = 15 << 20, 24 << 20
 # One CTA joins a decode's splits if a tile's can have at most this many values. Others take the combine kernel.
 MOST_JOINED_VALUES = 20_000
 
@@ -55,7 +56,7 @@ class Launch:
                 self.combine = None
         else:
             self._size_prefill(call, variant)
-        self.settings = OPERANDS.packer.pack(*_strides_of(call), *_numbers_of(call), own[0], own[-1], ticket)
+        self.settings = OPERANDS.packer.pack(*_strides_of(call), *_numbers_of(call, variant), own[0], own[-1], ticket)
         self.device, caches = call.inputs.q.get_device(), call.inputs[1:3] if variant.tma_keys else ()
         self.maps = [(span_bytes(cache), *_map_shape(cache, variant.tma_keys)) for cache in caches]
 
@@ -130,7 +131,7 @@ def _strides_of(call: Described) -> list[int]:
     return [*found, 0 if inputs.page_table is None else inputs.page_table.stride(0)]
 
 
-def _numbers_of(call: Described) -> list[float]:
+def _numbers_of(call: Described, variant: Variant) -> list[float]:
     inputs, options, sizes = call.inputs, call.options, call.sizes
     window = [UNBOUNDED if side < 0 else min(side, UNBOUNDED) for side in (options.left, options.right)]
     return [
@@ -139,7 +140,7 @@ def _numbers_of(call: Described) -> list[float]:
         *(sizes.batch, sizes.most_queries, sizes.most_keys, sizes.top_k),
         *window,
         min(options.attention_chunk, UNBOUNDED),
-        SECTION_BYTES // call.problem.key_bytes,
+        (SECTION_BYTES if variant.persistent else PLAIN_SECTION_BYTES) // call.problem.key_bytes,
         inputs.sinks is not None and inputs.sinks.dtype == torch.float32,
         inputs.q.dtype == FP8,
         sizes.scale,

@@ -18,7 +18,7 @@ from ..gemm.runner import GemmRunner, bias_addresses
 from ..ticket import TICKET
 from .plan import choose_tiling, programs
 from .space import LinearSpace, band_of
-from .tilings import LinearTiling
+from .tilings import NO_LINK, LinearTiling
 
 
 class _Launch(NamedTuple):
@@ -33,6 +33,7 @@ class _Launch(NamedTuple):
     # The workspace holds the quantised activations, and from this offset on stream-K's parts.
     parts_at: int
     workspace_bytes: int
+    no_link: tuple[int, ...]  # what a kernel that takes a link gets without one
 
 
 class Runner(GemmRunner[LinearProblem, _Launch]):
@@ -51,7 +52,10 @@ class Runner(GemmRunner[LinearProblem, _Launch]):
         *shares, parts_bytes = tiling.stream_k(problem, target, rows) or (0,)
         maps = tiling.x_tile_rows(problem, target, rows), tiling.y_tile_rows(problem, target)
         gemm = self._load_program(tiling.program(problem, target)), tiling.grid(problem, target, rows)
-        return self._remember(rows, _Launch(*gemm, *maps, quantizer, tuple(shares), parts_at, parts_at + parts_bytes))
+        workspace = parts_at, parts_at + parts_bytes
+        return self._remember(
+            rows, _Launch(*gemm, *maps, quantizer, tuple(shares), *workspace, NO_LINK * tiling.takes_link)
+        )
 
     def load_all(self) -> None:
         for program in programs(self.problem, self.target) + self.tuned.programs:
@@ -68,13 +72,18 @@ class Runner(GemmRunner[LinearProblem, _Launch]):
         bias: Tensor | None,
         out: Tensor | None,
         quantize: Callable[[int, int], None] | None = None,
+        link: tuple[float, ...] = (),
     ) -> Tensor:
-        """`quantize` takes the quantiser's place, and is given the addresses of its result and of the input scale."""
+        """`quantize` takes the quantiser's place, and is given the addresses of its result and of the input scale.
+
+        `link` has the fields of LINK, for a call of up to 32 rows.
+        """
         n, k = self.problem.outputs, self.problem.k
         m = x.numel() // k
         if m == 0:
             return x.new_empty((*x.shape[:-1], n)) if out is None else out
-        kernel, grid, x_rows, y_rows, quantizer, shares, parts_at, scratch = self._by_size.get(m) or self.resolve(m)
+        launch = self._by_size.get(m) or self.resolve(m)
+        kernel, grid, x_rows, y_rows, quantizer, shares, parts_at, scratch, no_link = launch
 
         x_stride = k if x.is_contiguous() else row_stride_of(x)
         x_address = x.data_ptr()
@@ -120,5 +129,5 @@ class Runner(GemmRunner[LinearProblem, _Launch]):
             y_map = matrix_map(self.device, y_address, m, n, y_stride, y_rows) if aligned else NO_MAP
             leading += (y_map, workspace + parts_at, TICKET, *shares)
         pointers = tiles.data_ptr(), scales.data_ptr(), float_bias, narrow_bias, x_address, y_address
-        kernel.launch(grid, stream, leading + pointers + (x_stride, y_stride, m))
+        kernel.launch(grid, stream, leading + (link or no_link) + pointers + (x_stride, y_stride, m))
         return y if out is None or out is y else out.copy_(y)

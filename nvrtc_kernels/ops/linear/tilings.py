@@ -4,6 +4,7 @@ The estimates of time were fitted to timings on Hopper.
 """
 
 from dataclasses import asdict, dataclass
+from typing import ClassVar
 
 from ...jit.program import Program
 from ...jit.structs import TENSOR_MAP, Field, Struct
@@ -26,11 +27,23 @@ OPERANDS = Struct(
     Field("i64", "y_stride"),
     Field("int", "m"),
 )
+LINK = Struct(
+    "Link",
+    Field("float*", "squares", "[token][tile of the norm's width]; null without a norm"),
+    Field("u16*", "total", "null in the launch after the norm; dense, as are the residual and y"),
+    Field("const u16*", "residual"),
+    Field("const u8*", "weight"),
+    Field("int", "float_weight"),
+    Field("float", "weight_offset"),
+    Field("float", "eps"),
+)
+NO_LINK = (0,) * len(LINK.fields)
 _EPILOGUE_BYTES = 160  # per tile
 
 
 class LinearTiling(Tiling[LinearProblem]):
     ctas_per_sm: int
+    takes_link: ClassVar[bool] = False  # before its operands
 
     def schedules(self) -> tuple["LinearTiling", ...]:
         """The ways to launch its program."""
@@ -59,7 +72,7 @@ class LinearTiling(Tiling[LinearProblem]):
             template=f"linear/{kernel}.cu.j2",
             params=problem.template_params() | params,
             target=target,
-            arguments=(*maps, *persistence, OPERANDS),
+            arguments=(*maps, *persistence, *[LINK] * self.takes_link, OPERANDS),
             threads=threads,
             shared_bytes=uncrowded(shared, target, self.ctas_per_sm) if pdl else shared,
             pdl=pdl,
@@ -77,6 +90,7 @@ class Skinny(LinearTiling):
     stages: int
     ctas_per_sm: int
     many_token_blocks: bool = False
+    takes_link: ClassVar[bool] = True
 
     def row_blocks(self, problem: LinearProblem, target: Target) -> int:
         """Enough for `tiles` each; or more, some of one tile fewer, if that relieves the busiest SM."""
@@ -102,8 +116,8 @@ class Skinny(LinearTiling):
         fragments = self.tiles * self.tokens // 8
         stage = self.tiles * problem.spec.stage_bytes + 128 * self.tokens * self._has_tma_x(target)
         partials = self.warps * fragments * FRAGMENT_BYTES + self.tiles * _EPILOGUE_BYTES
-        barriers = 8 * self.warps * self.stages + 32
-        return max(self.warps * self.stages * stage, partials) + inbox_bytes(fragments, self.cluster) + barriers
+        rest = 8 * self.warps * self.stages + 32 + 4 * self.tokens  # the mbarriers, and the tokens' scales
+        return max(self.warps * self.stages * stage, partials) + inbox_bytes(fragments, self.cluster) + rest
 
     def fits(self, problem: LinearProblem, target: Target) -> bool:
         format = problem.spec

@@ -7,7 +7,7 @@ from ...jit.program import Program
 from ...jit.structs import Field, Struct
 from ...jit.target import Target
 from ...quant.formats import ceil_div, check_dtype
-from ..gemm.tiling import FRAGMENT_BYTES
+from ..gemm.tiling import FRAGMENT_BYTES, cluster_sizes, inbox_bytes
 from ..hardware import require_arithmetic
 
 MAX_EXPERTS, MAX_HIDDEN = 1024, 65536
@@ -58,8 +58,13 @@ class Tile(NamedTuple):
     tokens: int
     columns: int
 
-    def grid(self, problem: RouterProblem, tokens: int) -> int:
-        return ceil_div(tokens, self.tokens) * ceil_div(problem.experts, self.columns)
+    def grid(self, problem: RouterProblem, target: Target, tokens: int) -> int:
+        return ceil_div(tokens, self.tokens) * ceil_div(problem.experts, self.columns) * _cluster(problem, target)
+
+
+def _cluster(problem: RouterProblem, target: Target) -> int:
+    """The CTAs that split K. Each keeps more than 1,024 values of it."""
+    return max(size for size in cluster_sizes(target) if size == 1 or problem.hidden > 1024 * size)
 
 
 _NARROW, _WIDE = Tile(16, 8), Tile(32, 32)
@@ -67,20 +72,21 @@ _NARROW, _WIDE = Tile(16, 8), Tile(32, 32)
 
 def tile_for(problem: RouterProblem, target: Target, tokens: int) -> Tile:
     """Small tiles use more SMs, and large ones read less."""
-    return _NARROW if _NARROW.grid(problem, tokens) <= 2 * target.sms else _WIDE
+    return _NARROW if _NARROW.grid(problem, target, tokens) <= 2 * target.sms else _WIDE
 
 
 def logits_program(problem: RouterProblem, target: Target, tile: Tile) -> Program:
     require_arithmetic(problem.dtype, target)
+    fragments, cluster = tile.tokens * tile.columns // 128, _cluster(problem, target)
     return Program(
         name="router_logits",
         label=f"{problem.dtype}-{problem.experts}x{problem.hidden}-m{tile.tokens}",
         template="router/logits.cu.j2",
-        params=asdict(problem) | tile._asdict(),
+        params=asdict(problem) | tile._asdict() | {"cluster": cluster},
         target=target,
         arguments=(_LOGITS_OPERANDS,),
         threads=32 * _LOGITS_WARPS,
-        shared_bytes=_LOGITS_WARPS * tile.tokens * tile.columns // 128 * FRAGMENT_BYTES,
+        shared_bytes=_LOGITS_WARPS * fragments * FRAGMENT_BYTES + inbox_bytes(fragments, cluster) + 16,
         pdl=target.has.pdl,
     )
 

@@ -23,7 +23,7 @@ class Runner(GemmRunner[RouterProblem, tuple[Kernel, int]]):
     def _resolve(self, tokens: int) -> tuple[Kernel, int]:
         tile = tile_for(self.problem, self.target, tokens)
         kernel = self._load_program(logits_program(self.problem, self.target, tile))
-        return self._remember(tokens, (kernel, tile.grid(self.problem, tokens)))
+        return self._remember(tokens, (kernel, tile.grid(self.problem, self.target, tokens)))
 
     def logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         logits = x.new_empty((*x.shape[:-1], self.problem.experts), dtype=torch.float32)

@@ -25,7 +25,10 @@ class Workload:
         self.dtype = dtype = TORCH_DTYPES[problem.dtype]
         self.stored = quantized(torch.randn(n, k, dtype=dtype, device=device).mul_(k**-0.5), problem.spec)
         self.input_format = problem.input_format
-        self.nbytes, self.packed = stored_bytes(self.stored), packed(self.stored, dtype, self.input_format)
+        self.nbytes, self.packed = (
+            stored_bytes(self.stored),
+            packed(self.stored, dtype, self.input_format, problem.gated),
+        )
 
     @cached_property
     def dense(self) -> Tensor:
@@ -71,9 +74,16 @@ def stored_bytes(stored: Checkpoint) -> int:
     return stored.weight.nbytes + stored.weight_scale.nbytes + zero_points
 
 
-def packed(stored: Checkpoint, dtype: torch.dtype, input_format: str | None = None) -> PackedWeight:
+def packed(
+    stored: Checkpoint, dtype: torch.dtype, input_format: str | None = None, gated: bool = False
+) -> PackedWeight:
     return pack_weight(
-        *stored.tensors(), stored.format.name, dtype=dtype, zero_point=stored.zero_point, input_format=input_format
+        *stored.tensors(),
+        stored.format.name,
+        dtype=dtype,
+        zero_point=stored.zero_point,
+        input_format=input_format,
+        gated=gated,
     )
 
 

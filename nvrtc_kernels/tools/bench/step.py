@@ -13,9 +13,7 @@ from torch.nn import functional
 from ...errors import KernelError
 from ...ops.attention.api import flash_attn_with_kvcache
 from ...ops.gemm.problem import LinearProblem
-from ...ops.linear.op import linear
-from ...ops.rowwise.activation import gated_activation
-from ...ops.rowwise.op import rms_norm
+from ...ops.linear.normed import norm_linear
 from ...ops.rowwise.rotary import Cache, Rotary, rotate
 from ...quant.formats import dtype_name
 from ...quant.packed import TORCH_DTYPES, PackedWeight
@@ -53,13 +51,19 @@ class Cell:
 
 
 class Layer:
-    """Random weights, with the kernels that the vLLM plugin launches for such a layer."""
+    """Random weights, with the kernels that the vLLM plugin launches for such a layer.
+
+    A call runs from one layer's rotary to the next one's, since each norm joins the matrices on both of its sides.
+    """
 
     def __init__(self, sizes: Sizes, format: str, dtype: torch.dtype) -> None:
         hidden, width, heads, kv_heads, dim = self.sizes = sizes
         self.widths = [count * dim for count in (heads, kv_heads, kv_heads)]
-        shapes = (sum(self.widths), hidden), (hidden, heads * dim), (2 * width, hidden), (hidden, width)
-        self.weights = [Workload(LinearProblem(*shape, format, dtype_name(dtype))) for shape in shapes]
+        shapes = (hidden, heads * dim), (2 * width, hidden), (hidden, width), (sum(self.widths), hidden)
+        problems = (
+            LinearProblem(*shape, format, dtype_name(dtype), gated=index == 1) for index, shape in enumerate(shapes)
+        )
+        self.weights = list(map(Workload, problems))
         self.random = partial(torch.randn, dtype=dtype, device="cuda")
         angles = 3 * self.random(KEYS, dim // 2)
         self.rotary = Rotary(dim, torch.cat([angles.cos(), angles.sin()], 1))
@@ -73,15 +77,17 @@ class Layer:
         batch = {"page_table": functional.pad(pages, (0, _TABLE_WIDTH - pages.shape[1])).int()}
         batch["cache_seqlens"] = torch.full((rows,), KEYS, dtype=torch.int32, device="cuda")
         positions, slots = batch["cache_seqlens"].long() - 1, pages[:, -1] * _PAGE + _PAGE - 1
-        x, residual = self.random(2, rows, self.sizes.hidden)
+        qkv, residual = self.random(rows, sum(self.widths)), self.random(rows, self.sizes.hidden)
 
         def run(weights: list[PackedWeight], norms: Tensor, cache: Cache) -> Tensor:
-            y, total = rms_norm(x, norms[0], residual=residual)
-            q, k, v = linear(y, weights[0]).split(self.widths, 1)
+            q, k, v = qkv.split(self.widths, 1)
             q = rotate(q, k, v, positions, self.rotary, cache)[0].view(rows, 1, self.sizes.heads, -1)
             y = flash_attn_with_kvcache(q, cache.k, cache.v, causal=True, **batch)  # type: ignore[arg-type]
-            y, _ = rms_norm(linear(y.view(rows, -1), weights[1]), norms[1], residual=total)
-            return linear(gated_activation(linear(y, weights[2]), "swiglu"), weights[3])
+            y, total = norm_linear(
+                y.view(rows, -1), norms[0], weights[1], residual=residual, activation="swiglu", first=weights[0]
+            )
+            found: Tensor = norm_linear(y, norms[1], weights[3], residual=total, first=weights[2])[0]
+            return found
 
         calls = []
         for _ in range(copies):
@@ -89,20 +95,23 @@ class Layer:
             weights = [copy.deepcopy(each.packed) for each in self.weights]
             calls.append(partial(run, weights, self.random(2, self.sizes.hidden), Cache(k, v, slots)))
         _, norms, cache = calls[0].args
-        return calls, self._exact(x.float() + residual, norms.float(), [each[pages].float() for each in cache[:2]])
+        return calls, self._exact(
+            qkv.float(), residual.float(), norms.float(), [each[pages].float() for each in cache[:2]]
+        )
 
-    def _exact(self, total: Tensor, norms: Tensor, cached: list[Tensor]) -> Tensor:
-        qkv, out, gate_up, down = (each.dense.T for each in self.weights)
+    def _exact(self, projected: Tensor, total: Tensor, norms: Tensor, cached: list[Tensor]) -> Tensor:
+        out, gate_up, down, qkv = (each.dense.T for each in self.weights)
         cos, sin = self.rotary.table[-1].float().chunk(2)
-        heads = (functional.rms_norm(total, total.shape[1:], norms[0], 1e-6) @ qkv).split(self.widths, 1)
+        heads = projected.split(self.widths, 1)
         q, k, v = (each.unflatten(1, (-1, self.sizes.head_dim)) for each in heads)
         q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in (q.chunk(2, -1), k.chunk(2, -1)))
         keys, values = (each.flatten(1, 2) for each in cached)
         keys[:, -1], values[:, -1] = k, v
         scores = torch.einsum("bhgd,bkhd->bhgk", q.unflatten(1, (self.sizes.kv_heads, -1)), keys) * q.shape[-1] ** -0.5
         total = total + torch.einsum("bhgk,bkhd->bhgd", scores.softmax(-1), values).flatten(1) @ out
-        gate, up = (functional.rms_norm(total, total.shape[1:], norms[1], 1e-6) @ gate_up).chunk(2, 1)
-        return functional.silu(gate) * up @ down
+        gate, up = (functional.rms_norm(total, total.shape[1:], norms[0], 1e-6) @ gate_up).chunk(2, 1)
+        total = total + functional.silu(gate) * up @ down
+        return functional.rms_norm(total, total.shape[1:], norms[1], 1e-6) @ qkv
 
 
 def measure(model: str, format: str, dtype: str, rows: Sequence[int]) -> Iterator[Cell]:

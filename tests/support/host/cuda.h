@@ -143,6 +143,7 @@ template <class T>
 T __reduce_max_sync(unsigned, T value) { return reduce_warp(value, std::ranges::max); }
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 inline bool __all_sync(unsigned mask, bool vote) { return !__ballot_sync(mask, !vote); }
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline unsigned __vmaxu2(unsigned a, unsigned b) { return std::max(a >> 16, b >> 16) << 16 | std::max(a & 0xFFFF, b & 0xFFFF); }
 inline unsigned __vabsdiffu4(unsigned a, unsigned b) {
