@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...quant.formats import ceil_div
 from ..arguments import dense
 from .rule import SKINNY_TOKENS
 from .runner import Runner
@@ -23,7 +24,7 @@ def run_linked(runners: tuple[Runner, Runner], x: Tensor, first: Layer, second: 
     """`norm` is its weight, eps, residual and offset. Gives y and the total."""
     weight, eps, residual, offset = norm
     weight, residual, total = dense(weight), dense(residual), residual.new_empty(residual.shape)
-    squares = x.new_empty(total.numel() // 16, dtype=torch.float32)
+    squares = x.new_empty(x.numel() // x.shape[-1] * ceil_div(total.shape[-1], 64) * 4, dtype=torch.float32)
     tensors = (each.data_ptr() for each in (squares, total, residual, weight))
-    scaled = runners[0].run(x, *first, None, None, (*tensors, weight.dtype is torch.float32, offset, 0))
-    return [runners[1].run(scaled, *second, None, None, (squares.data_ptr(), 0, 0, 0, 0, 0, eps)), total]
+    scaled = runners[0].run(x, *first, None, None, (*tensors, weight.dtype is torch.float32, offset, 0, False))
+    return [runners[1].run(scaled, *second, None, None, (squares.data_ptr(), 0, 0, 0, 0, 0, eps, True)), total]

@@ -36,6 +36,7 @@ LINK = Struct(
     Field("int", "float_weight"),
     Field("float", "weight_offset"),
     Field("float", "eps"),
+    Field("int", "settled", "whether every write of the weights ended before the previous launch's PDL wait"),
 )
 NO_LINK = (0,) * len(LINK.fields)
 _EPILOGUE_BYTES = 160  # per tile

@@ -112,8 +112,8 @@ def test_a_planted_fault_is_caught(right, wrong, symptom, tmp_path):
 )
 def test_a_read_before_the_pdl_wait_is_caught(early, symptom, tmp_path):
     def plant(source):
-        assert source.count("mainloop.prepare();") == 1
-        return source.replace("mainloop.prepare();", f"mainloop.prepare(); {early}")
+        assert source.count("mainloop.prepare(settled);") == 1
+        return source.replace("mainloop.prepare(settled);", f"mainloop.prepare(settled); {early}")
 
     kernel = build(tmp_path, "sm_90a", "nvfp4", "bf16", 40, 256, Skinny(1, 8, 2, 1, 2, 1), edit=plant)
     with pytest.raises(KernelFault, match=symptom):
