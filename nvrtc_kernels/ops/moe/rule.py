@@ -25,14 +25,10 @@ def skinny_candidates(gemm: Gemm, target: Target, tokens: int, groups: int) -> l
 
 
 def summing_candidates(gemm: Gemm, target: Target) -> list[Summing]:
-    """The best gives each SM one CTA of a token, with about 56 KB in flight. There may be none."""
-    warps, found = _split(gemm), []
-    for waves in (1, 2):
-        tiles = ceil_div(gemm.branch_tiles, waves * target.sms)
-        for teams in (16 // warps, 8 // warps):
-            stages = min(max(56_000 // (teams * warps * tiles * gemm.layer.spec.stage_bytes), 2), 6)
-            found.append(Summing(tiles, warps, teams, stages if target.has.cp_async else 1))
-    return [tiling for tiling in dict.fromkeys(found) if tiling.tiles <= 4 and tiling.fits(gemm, target)]
+    """The best gives each SM one CTA of a token. There may be none."""
+    warps, sizes = _split(gemm), (ceil_div(gemm.branch_tiles, waves * target.sms) for waves in (1, 2))
+    found = (Summing(tiles, warps, all_warps // warps) for tiles in sizes for all_warps in (16, 8) if tiles <= 4)
+    return [tiling for tiling in dict.fromkeys(found) if tiling.fits(gemm, target)]
 
 
 def _split(gemm: Gemm) -> int:

@@ -117,13 +117,12 @@ class Summing(MoeTiling):
     tiles: int
     warps: int  # of a team
     teams: int
-    stages: int
     tokens: ClassVar[int] = 1  # type: ignore[misc]
     slots: ClassVar[int] = 16
 
-    def _shared_bytes(self, gemm: Gemm) -> int:
-        ring = self.teams * self.warps * self.stages * (self.tiles * gemm.layer.spec.stage_bytes + 8)
-        return ring + self.slots * self.tiles * 8 * (8 * self.warps + 20)
+    def _shared_bytes(self, gemm: Gemm, target: Target) -> int:
+        ring = self.teams * self.warps * _ring_stages(target) * (self.tiles * gemm.layer.spec.stage_bytes + 8)
+        return ring + self.slots * self.tiles * 64 * (self.warps + 1)
 
     def fits(self, problem: Gemm, target: Target) -> bool:
         format = problem.layer.spec
@@ -133,12 +132,15 @@ class Summing(MoeTiling):
         if not target.has.cp_async:
             registers += 12 + 6 * format.copies(self.tiles, 32)
         return (
-            registers <= register_budget(self.teams * self.warps) and self._shared_bytes(problem) <= target.shared_bytes
+            registers <= register_budget(self.teams * self.warps)
+            and self._shared_bytes(problem, target) <= target.shared_bytes
         )
 
     def program(self, problem: Gemm, target: Target) -> Program:
-        params = asdict(self) | {"tokens": self.tokens, "slots": self.slots}
-        program = self._program(problem, target, params, 32 * self.warps * self.teams, self._shared_bytes(problem))
+        params = asdict(self) | {"tokens": self.tokens, "slots": self.slots, "stages": _ring_stages(target)}
+        program = self._program(
+            problem, target, params, 32 * self.warps * self.teams, self._shared_bytes(problem, target)
+        )
         return replace(program, arguments=(GEMM_OPERANDS, SUM))
 
     def grid(self, problem: Gemm, target: Target, size: int) -> int:

@@ -68,8 +68,8 @@ def test_kernels_match_fp64(case, folder):
 @pytest.mark.parametrize(
     ("arch", "format", "activation", "width", "down"),
     [
-        ("sm_90a", "fp8_block", "swiglu_oai", 336, Summing(2, 2, 3, 3)),
-        ("sm_75", "nvfp4", "relu2", 80, Summing(4, 2, 1, 1)),
+        ("sm_90a", "fp8_block", "swiglu_oai", 336, Summing(2, 2, 3)),
+        ("sm_75", "nvfp4", "relu2", 80, Summing(4, 2, 1)),
     ],
 )
 def test_the_second_gemm_can_do_the_sum_with_the_same_bits(arch, format, activation, width, down, folder):
