@@ -19,13 +19,14 @@ from .text import AsJson, check_plot, parse_shape, print_json, print_table, spli
 T = TypeVar("T")
 _QWEN_SHAPES = ["34816x5120", "5120x17408", "248320x5120"]
 _DEFAULT_ROWS = {"linear": "1,9,16", "moe": "1,16,256,4096", "attention": "1", "mm_fp4": "1,9,16"}
-_DEFAULT_ROWS |= {"rms_norm": _DEFAULT_ROWS["moe"], "step": "1,16"}
+_DEFAULT_ROWS |= {"rms_norm": _DEFAULT_ROWS["moe"], "step": "1,16", "router": "1,16,64"}
 _FLAGS = {
     "linear": ("--shape", "--format", "--input-format", "--rows", "--batch-invariant", "--interleaved", "--plot"),
     "moe": ("--case", "--format", "--input-format", "--rows", "--batch-invariant", "--interleaved"),
     "attention": ("--case",),
     "mm_fp4": ("--shape", "--rows", "--batch-invariant", "--interleaved"),
     "rms_norm": ("--width", "--rows"),
+    "router": ("--case", "--rows"),
     "step": ("--case", "--format", "--rows"),
 }
 _TITLES = {
@@ -37,7 +38,10 @@ Labelled = tuple[dict[str, object], Any]  # a table row's first columns, and its
 
 def bench(
     op: Annotated[
-        str, typer.Option(metavar="NAME", help="linear, moe, attention, mm_fp4, rms_norm, or step for a whole layer.")
+        str,
+        typer.Option(
+            metavar="NAME", help="linear, moe, attention, mm_fp4, rms_norm, router, or step for a whole layer."
+        ),
     ] = "linear",
     case: Annotated[
         list[str] | None,
@@ -45,6 +49,7 @@ def bench(
             metavar="NAME",
             help="For moe: nemotron-3-super, qwen3-30b-a3b or deepseek-v3. Default: the first two. "
             "For attention: prefill, long-prefill, decode, wide or corners. Default: all but wide. "
+            "For router: qwen3-30b-a3b or deepseek-v3. Default: both. "
             "For step: llama-3.1-8b, the default, llama-3.1-70b or qwen3-4b.",
         ),
     ] = None,
@@ -68,7 +73,7 @@ def bench(
         typer.Option(
             metavar="COUNTS",
             help="Numbers of rows or tokens, separated by commas. Default: 1,9,16; "
-            "for moe and rms_norm 1,16,256,4096; for step 1,16.",
+            "for moe and rms_norm 1,16,256,4096; for router 1,16,64; for step 1,16.",
         ),
     ] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Time our batch-invariant calls.")] = False,
@@ -101,6 +106,8 @@ def bench(
         pending = _moe(split_commas(case), formats, fields, counts, options)
     elif op == "rms_norm":
         pending = _rms_norm([NormProblem(k, dtype_name(dtype)) for k in width or [4096]], counts, host)
+    elif op == "router":
+        pending = _router(split_commas(case), dtype_name(dtype), counts)
     elif op == "step":
         pending = _step(split_commas(case), formats, dtype_name(dtype), counts)
     elif op == "mm_fp4":
@@ -155,6 +162,13 @@ def _rms_norm(problems: list[NormProblem], rows: list[int], host: bool) -> Itera
     from nvrtc_kernels.tools.bench.rms_norm import measure
 
     return (({"K": cell.k, "M": cell.rows}, cell) for problem in problems for cell in measure(problem, rows, host))
+
+
+def _router(models: list[str], dtype: str, rows: list[int]) -> Iterable[Labelled]:
+    from nvrtc_kernels.tools.bench.router import MODELS, measure
+
+    names = _pick("--case", models, {name: name for name in MODELS})
+    return (({"router": cell.model, "M": cell.rows}, cell) for name in names for cell in measure(name, dtype, rows))
 
 
 def _step(models: list[str], formats: list[str], dtype: str, rows: list[int]) -> Iterable[Labelled]:

@@ -42,9 +42,11 @@ def test_a_default_prewarm_is_enough_for_a_default_engine(name, cache, checkpoin
 
 @pytest.mark.parametrize("name", ["dialects/awq_dense", "qwen3_moe"])
 def test_the_part_step_is_no_less_exact_than_vllm_s_own_kernels(name, checkpoint, tmp_path):
+    """The dense model is compiled, so its norms join its linear layers."""
     folder, errors = checkpoint(name), []
+    job = {"model": folder, "enforce_eager": "moe" in name} | SHARED
     for parts in ("linear,moe,attention", ALL):
-        (result,) = run("vllm_generate.py", [{"model": folder} | SHARED], tmp_path, NVRTC_KERNELS_ENABLE=parts)
+        (result,) = run("vllm_generate.py", [job], tmp_path, NVRTC_KERNELS_ENABLE=parts)
         ours = {"rotary", "router_logits", "router_top_k"} if "moe" in name else {"rotary"}
         assert ours & result["ranks"][0]["launched"].keys() == (ours if parts == ALL else set())
         errors.append(assert_like_transformers(result["outputs"], folder))

@@ -11,6 +11,7 @@ from nvrtc_kernels.jit.target import gpu_target
 from nvrtc_kernels.ops.router import op, plan
 from nvrtc_kernels.ops.router.runner import Runner
 from nvrtc_kernels.ops.router.selection import Selection
+from tests.command.test_command import command
 from tests.ops.mm_fp4.test_plans import built_well
 from tests.support.fp4_oracle import captured
 from tests.support.host_harness import host_gpu
@@ -117,6 +118,14 @@ def test_a_graph_replays_with_new_tokens(dtype):
     x.normal_()
     graph.replay()
     check(*found, x, *rest)
+
+
+@pytest.mark.gpu
+def test_bench_checks_and_times_it():
+    (cell,) = command("bench", "--op", "router", "--case", "deepseek-v3", "--rows", "3", "--dtype", "fp16", "--json")[
+        "cells"
+    ]
+    assert set(cell["us"]) == {"ours", "torch's matmul"}
 
 
 def test_bad_arguments_name_the_cause():
