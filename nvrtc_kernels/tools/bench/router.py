@@ -1,6 +1,6 @@
 """Times a router, beside the same work in torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,7 +43,10 @@ def measure(model: str, dtype: str, rows: Sequence[int]) -> Iterator[Cell]:
         expected, _ = how.reference(x.double() @ weights[0].double().T, bias, None)
         if (wrong := (ours(weights[0])[0] != expected).any(1).sum()) > m // 100:  # rounding decides a few close choices
             raise KernelError(f"the router of {model} chose other experts for {wrong} of {m} tokens")
-        calls = {"ours": ours, "torch's matmul": partial(torch.nn.functional.linear, x)}
+        calls: dict[str, Callable[..., object]] = {
+            "ours": ours,
+            "torch's matmul": partial(torch.nn.functional.linear, x),
+        }
         yield Cell(
             model, dtype, m, {name: graph_us([partial(call, w) for w in weights]) for name, call in calls.items()}
         )
