@@ -31,6 +31,7 @@ _QUANTIZE_OPERANDS = Struct(
     Field("i64", "x_stride"),
     Field("int", "m"),
     Field("int", "inverse"),
+    Field("int", "as_flashinfer", "whether it rounds in the order of that library's exact mode"),
     Field("int", "swizzled"),
 )
 _WIDEN_OPERANDS = Struct(

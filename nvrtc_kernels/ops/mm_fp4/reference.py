@@ -9,12 +9,20 @@ from ...quant.swizzle import swizzle, unswizzle
 
 
 @torch.no_grad()
-def quantize_reference(x: Tensor, scale: Tensor | None, inverse: bool, swizzled: bool) -> tuple[Tensor, Tensor]:
+def quantize_reference(
+    x: Tensor, scale: Tensor | None, inverse: bool, swizzled: bool, as_flashinfer: bool = False
+) -> tuple[Tensor, Tensor]:
     gain = x.new_ones((), dtype=torch.float32) if scale is None else scale.reshape(())
-    blocks = x.reshape(-1, x.shape[-1]).float().unflatten(1, (-1, 16)) * (1 / gain if inverse else gain)
-    scales = round_e4m3(blocks.abs().amax(2) / blocks.new_tensor(6.0))
+    gain, blocks = 1 / gain if inverse else gain, x.reshape(-1, x.shape[-1]).float().unflatten(1, (-1, 16))
+    blocks = blocks if as_flashinfer else blocks * gain
+    largest = blocks.abs().amax(2)
+    scales = round_e4m3(largest * (gain * (1 / 6)) if as_flashinfer else largest / blocks.new_tensor(6.0))
     sizes = scales.float()[..., None]
-    values = torch.where(sizes > 0, blocks / sizes, 0.0).flatten(1)
+    if as_flashinfer:
+        factors = (1 / (sizes * (1 / gain))).clamp(max=torch.finfo().max) * (largest[..., None] != 0)
+        values = torch.where(sizes.isnan(), 0.0, blocks * factors).flatten(1)
+    else:
+        values = torch.where(sizes > 0, blocks / sizes, 0.0).flatten(1)
     signs = values.signbit().to(torch.uint8) * 8  # -0 keeps its sign, as in Blackwell's conversion
     codes = round_e2m1(values, mx=False) | signs[:, 0::2] | signs[:, 1::2] << 4
     scales = torch.where(sizes[..., 0].isnan(), E4M3_NAN, scales.view(torch.uint8))

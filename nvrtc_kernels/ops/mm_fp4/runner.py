@@ -130,6 +130,7 @@ class Quantizer:
         scale: Tensor | None,
         inverse: bool,
         swizzled: bool,
+        as_flashinfer: bool = False,
         *,
         scale_index: int = 0,
         clear_padding: bool = True,
@@ -158,6 +159,7 @@ class Quantizer:
             stride,
             m,
             inverse,
+            as_flashinfer,
             swizzled,
         )
         self.kernel.launch(ceil_div(threads, ELEMENTWISE_THREADS), current_stream(self.device), operands)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import nvrtc_kernels as nk
 from nvrtc_kernels.ops.mm_fp4.problem import MmFp4Problem, QuantizeProblem
 from nvrtc_kernels.ops.mm_fp4.runner import Quantizer, Runner
 from nvrtc_kernels.ops.mm_fp4.tilings import Skinny, Tiled, Wgmma
@@ -87,3 +88,7 @@ def test_quantiser_follows_the_definition(arch, dtype, tmp_path, monkeypatch):
             expected = quantized(x[:rows], 1 / scale if inverse else scale)
             assert torch.equal(codes, expected.codes)
             assert torch.equal(scales, swizzled(expected.scales, 0) if swizzle else expected.scales)
+        found = quantizer.run(x, scale := torch.tensor([61.3]), False, False, as_flashinfer=True)
+    assert all(
+        map(torch.equal, found, nk.fp4_quantize(x, scale, is_sf_swizzled_layout=False, flashinfer_rounding=True))
+    )

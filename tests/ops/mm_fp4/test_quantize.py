@@ -1,13 +1,14 @@
 """nk.fp4_quantize against the format's definition."""
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import nvrtc_kernels as nk
 from nvrtc_kernels.quant.swizzle import swizzle, unswizzle
-from tests.support.fp4_oracle import NAN, edge_rows, quantized, swizzled
-from tests.support.oracle import DTYPES, E4M3
+from tests.support.fp4_oracle import NAN, edge_rows, nearest, quantized, swizzled
+from tests.support.oracle import DTYPES, E2M1, E4M3
 from tests.support.paths import GOLDEN
 
 
@@ -30,6 +31,24 @@ def test_random_values_over_many_decades(shape, dtype, device):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_tie_at_every_scale(dtype, device):
     assert_follows_the_definition(edge_rows(DTYPES[dtype]).to(device), 1.0)
+
+
+@pytest.mark.parametrize("gain", [1.0, 61.3, 448 / 3])
+def test_flashinfers_order_of_operations(gain, device):
+    """Its steps, in numpy's fp32. They decide some ties the other way, and saturate a block whose scale is 0."""
+    x, gain = torch.cat([edge_rows(torch.bfloat16), torch.randn(300, 16).bfloat16()]), np.float32(gain)
+    x = x[x.isfinite().all(1)]
+    values, one = x.float().numpy(), np.float32(1)
+    amax = np.abs(values).max(1, keepdims=True)
+    scales = nearest(torch.tensor(amax * (gain * (one / np.float32(6)))).double(), E4M3[:NAN])
+    with np.errstate(all="ignore"):
+        factors = np.minimum(one / (E4M3[scales].float().numpy() * (one / gain)), np.finfo(np.float32).max)
+        scaled = torch.tensor(values * np.where(amax > 0, factors, 0))
+    codes = nearest(scaled.double().abs().clamp(max=6), E2M1[:8]) + 8 * scaled.signbit()
+    given = x.to(device), torch.tensor([gain], device=device)
+    found = nk.fp4_quantize(*given, is_sf_swizzled_layout=False, flashinfer_rounding=True)
+    assert found[0].tolist() == (codes[:, ::2] + 16 * codes[:, 1::2]).tolist() and found[1].tolist() == scales.tolist()
+    assert not torch.equal(found[0], nk.fp4_quantize(*given)[0])
 
 
 def test_ties_saturation_and_zero_blocks_by_value(device):
