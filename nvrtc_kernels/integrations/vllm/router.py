@@ -32,10 +32,12 @@ def take(runner: Any, config: Any, device: int | None) -> str | None:
     if not isinstance(method, ExpertsMethod) or not hasattr(runner, "router"):
         return None
     router, model = runner.router, config.model_config
-    problem = problem_of(router.global_num_experts, model.get_hidden_size(), model.dtype)
-    router._compute_routing = partial(
-        _top_k, router._compute_routing, router, problem, selection_of(router), model.dtype
-    )
+    try:
+        problem, how = problem_of(router.global_num_experts, model.get_hidden_size(), model.dtype), selection_of(router)
+    except (UnsupportedError, ValueError) as error:
+        VLLM.keeps("the experts' router", error)
+        return None
+    router._compute_routing = partial(_top_k, router._compute_routing, router, problem, how, model.dtype)
     if device is not None:
         runner_of(problem, device).load_all()
     gate = getattr(runner, "gate", None)
@@ -48,9 +50,9 @@ def take(runner: Any, config: Any, device: int | None) -> str | None:
 def selection_of(router: Any) -> Selection:
     kind, extras = type(router), (getattr(router, name, None) for name in _EXTRAS)
     if kind.__name__ not in _ROUTERS or not kind.__module__.startswith("vllm.model_executor.layers.fused_moe.router."):
-        raise UnsupportedError(f"its router is a {kind.__name__}")
+        raise UnsupportedError(f"it is a {kind.__name__}")
     if any(torch.is_tensor(each) or each for each in extras):
-        raise UnsupportedError("its router adds shared experts, or looks at the token ids")
+        raise UnsupportedError("it adds shared experts, or looks at the token ids")
     groups = getattr(router, "num_expert_group", 1), getattr(router, "topk_group", 1)
     how = Selection(
         router.top_k,
@@ -61,7 +63,7 @@ def selection_of(router: Any) -> Selection:
     )
     how.check(router.global_num_experts)
     if router.global_num_experts == how.groups:
-        raise UnsupportedError("each of its router's groups has one expert")
+        raise UnsupportedError("each of its groups has one expert")
     return how
 
 

@@ -6,11 +6,13 @@ from torch import Tensor
 from ...errors import UnsupportedError
 from ...quant.formats import swizzled_shape
 from ...quant.packed import DTYPE_NAMES
+from ...variables import flag
 from ..arguments import require_tensor
 from ..tracing import define_op, is_eager
 from .reference import quantize_reference
 from .runner import quantizer_for
 
+EXACT_MODE = "FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH"
 _BACKENDS = ("auto", "cuda", "cute-dsl")  # FlashInfer's. All of them get our kernel.
 
 
@@ -27,12 +29,11 @@ def fp4_quantize(
     nvfp4_4over6: object = None,
     *,
     batch_invariant: bool = False,
-    flashinfer_rounding: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """NVFP4 codes [..., K / 2] and block scales of a bf16 or fp16 input, both uint8, with FlashInfer's arguments.
 
     `global_scale` is 2688 / amax, the reciprocal of a checkpoint's input_scale. A row never depends on its batch.
-    `flashinfer_rounding` follows the order of operations that FlashInfer has with its fast math off.
+    FlashInfer's variable for its exact mode, FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH, selects that order of operations.
     """
     _check_options(sf_vec_size, sf_use_ue8m0, is_sf_8x4_layout, backend, nvfp4_4over6)
     require_tensor("input", input)
@@ -51,7 +52,7 @@ def fp4_quantize(
         if global_scale.numel() != 1:
             raise ValueError(f"global_scale must have one element, but its shape is {list(global_scale.shape)}")
         global_scale = global_scale.to(x.device, torch.float32)
-    options = bool(is_global_scale_inversed), bool(is_sf_swizzled_layout), bool(flashinfer_rounding)
+    options = bool(is_global_scale_inversed), bool(is_sf_swizzled_layout)
     if is_eager(x):
         codes, scales = _run(x, global_scale, *options)
     else:
@@ -73,22 +74,19 @@ def _check_options(sf_vec_size: int, ue8m0: bool, use_8x4: bool, backend: str, f
         raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
 
 
-def _run(
-    x: Tensor, scale: Tensor | None, inverse: bool, swizzled: bool, as_flashinfer: bool = False
-) -> tuple[Tensor, Tensor]:
+def _run(x: Tensor, scale: Tensor | None, inverse: bool, swizzled: bool) -> tuple[Tensor, Tensor]:
+    arguments = x, scale, inverse, swizzled, flag(EXACT_MODE, False)
     if x.is_cuda:
-        return quantizer_for(x.shape[-1], x.dtype, x.get_device()).run(x, scale, inverse, swizzled, as_flashinfer)
-    return (_shape_only if x.is_meta else quantize_reference)(x, scale, inverse, swizzled, as_flashinfer)
+        return quantizer_for(x.shape[-1], x.dtype, x.get_device()).run(*arguments)
+    return _shape_only(x, scale, inverse, swizzled) if x.is_meta else quantize_reference(*arguments)
 
 
-def _shape_only(
-    x: Tensor, scale: Tensor | None, inverse: bool, swizzled: bool, as_flashinfer: bool = False
-) -> tuple[Tensor, Tensor]:
+def _shape_only(x: Tensor, scale: Tensor | None, inverse: bool, swizzled: bool) -> tuple[Tensor, Tensor]:
     k = x.shape[-1]
     scales = x.numel() // k, k // 16
     codes = x.new_empty((*x.shape[:-1], k // 2), dtype=torch.uint8)
     return codes, codes.new_empty(swizzled_shape(*scales) if swizzled else scales)
 
 
-_SIGNATURE = "(Tensor x, Tensor? scale, bool inverse, bool swizzled, bool as_flashinfer=False) -> (Tensor, Tensor)"
+_SIGNATURE = "(Tensor x, Tensor? scale, bool inverse, bool swizzled) -> (Tensor, Tensor)"
 define_op("fp4_quantize", _SIGNATURE, _run, _shape_only)

@@ -89,6 +89,5 @@ def test_quantiser_follows_the_definition(arch, dtype, tmp_path, monkeypatch):
             assert torch.equal(codes, expected.codes)
             assert torch.equal(scales, swizzled(expected.scales, 0) if swizzle else expected.scales)
         found = quantizer.run(x, scale := torch.tensor([61.3]), False, False, as_flashinfer=True)
-    assert all(
-        map(torch.equal, found, nk.fp4_quantize(x, scale, is_sf_swizzled_layout=False, flashinfer_rounding=True))
-    )
+    monkeypatch.setenv("FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH", "1")
+    assert all(map(torch.equal, found, nk.fp4_quantize(x, scale, is_sf_swizzled_layout=False)))

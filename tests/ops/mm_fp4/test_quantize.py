@@ -34,7 +34,7 @@ def test_every_tie_at_every_scale(dtype, device):
 
 
 @pytest.mark.parametrize("gain", [1.0, 61.3, 448 / 3])
-def test_flashinfers_order_of_operations(gain, device):
+def test_flashinfers_order_of_operations(gain, device, monkeypatch):
     """Its steps, in numpy's fp32. They decide some ties the other way, and saturate a block whose scale is 0."""
     x, gain = torch.cat([edge_rows(torch.bfloat16), torch.randn(300, 16).bfloat16()]), np.float32(gain)
     x = x[x.isfinite().all(1)]
@@ -46,9 +46,11 @@ def test_flashinfers_order_of_operations(gain, device):
         scaled = torch.tensor(values * np.where(amax > 0, factors, 0))
     codes = nearest(scaled.double().abs().clamp(max=6), E2M1[:8]) + 8 * scaled.signbit()
     given = x.to(device), torch.tensor([gain], device=device)
-    found = nk.fp4_quantize(*given, is_sf_swizzled_layout=False, flashinfer_rounding=True)
+    usual = nk.fp4_quantize(*given)[0]
+    monkeypatch.setenv("FLASHINFER_DISABLE_FP4_QUANT_FAST_MATH", "1")
+    found = nk.fp4_quantize(*given, is_sf_swizzled_layout=False)
     assert found[0].tolist() == (codes[:, ::2] + 16 * codes[:, 1::2]).tolist() and found[1].tolist() == scales.tolist()
-    assert not torch.equal(found[0], nk.fp4_quantize(*given)[0])
+    assert not torch.equal(found[0], usual)
 
 
 def test_ties_saturation_and_zero_blocks_by_value(device):
