@@ -106,6 +106,7 @@ def serve(kind: type[Engine], name: str, folder: Path, parts: str, pipe: Connect
         pipe.send(engine.logprobs())
         while True:
             pipe.send(getattr(engine, pipe.recv())())
+    engine.llm.llm_engine.engine_core.shutdown()  # a spawned process waits for its children before `atexit` stops them
 
 
 def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> dict[str, Any]:

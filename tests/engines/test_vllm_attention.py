@@ -1,9 +1,11 @@
 """vLLM's own attention layers and FlashAttention backends, on CPU tensors. It runs once for each release."""
 
 import importlib
+import inspect
 import sys
 from contextlib import suppress
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import preloads
 import pytest
@@ -115,6 +117,19 @@ def test_alibi_goes_to_vllm_s_own_function(backends, config):
     with pytest.raises(AssertionError, match="Alibi is not supported in FA3"):  # its own words
         layer.impl.forward(layer, q, None, None, layer.kv_cache, metadata_for(backends, q, given), torch.empty_like(q))
     assert not preloads.preloaded
+
+
+def test_only_layers_that_stay_with_vllm_get_its_schedule(backends, config, monkeypatch):
+    for name, slopes in (("ours", None), ("theirs", [0.5, 0.25])):
+        layer = Attention(2, 64, 0.1, 1, slopes, prefix=name, attn_backend=backends.plain.FlashAttentionBackend)
+        layer.bind_kv_cache(torch.zeros(4, 1, 16, 128))
+    monkeypatch.setattr(backends.plain, "get_scheduler_metadata", lambda **_: "a schedule", raising=False)
+    schedule = backends.plain.FlashAttentionMetadataBuilder._get_scheduler_metadata
+    step = dict.fromkeys(inspect.getfullargspec(inspect.unwrap(schedule)).kwonlyargs, True)
+    for names, expected in ((["ours"], None), (["ours", "theirs"], "a schedule")):
+        builder = MagicMock(vllm_config=config, cache_config=config.cache_config, aot_sliding_window=None)
+        builder.layer_names = names
+        assert schedule(builder, **step) == expected
 
 
 def test_another_backend_gets_a_line_and_no_kernels(backends, config):

@@ -165,10 +165,10 @@ def on_hopper_as(gpu):
     with blackwell_gpu(target.arch, target.sms), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Kernel, "launch", lambda kernel, *rest: launched.append(kernel.program) or launch(kernel, *rest))
         try:
-            linear_op._runner.cache_clear(), moe_op._runner.cache_clear()
+            linear_op.runner_of.cache_clear(), moe_op._runner.cache_clear()
             yield launched
         finally:
-            linear_op._runner.cache_clear(), moe_op._runner.cache_clear()
+            linear_op.runner_of.cache_clear(), moe_op._runner.cache_clear()
 
 
 CARDS = ["b200", "rtx-pro-6000", "gb10"]

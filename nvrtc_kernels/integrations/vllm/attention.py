@@ -17,6 +17,7 @@ _LAYERS = "vllm.model_executor.layers.attention"
 _CALLERS = ("flash_attn", "flash_attn_diffkv", "mla.flashattn_mla", "mla.prefill.flash_attn")
 _PARAMETERS = "q k v max_seqlen_q cu_seqlens_q seqused_k q_v softmax_scale causal window_size block_table out s_aux ..."
 _PLAIN, _LATENT = f"{_BACKENDS}.flash_attn:FlashAttentionImpl", f"{_BACKENDS}.mla.flashattn_mla:FlashAttnMLAImpl"
+_BUILDER = f"{_BACKENDS}.flash_attn:FlashAttentionMetadataBuilder"
 _DENSE_MLA, _SPARSE_MLA = f"{_BACKENDS}.mla.flashmla", f"{_BACKENDS}.mla.flashmla_sparse"
 _FP8_CACHES = ("fp8", "fp8_e4m3")
 
@@ -32,6 +33,7 @@ def install() -> None:
     # A page size is known once a layer has its cache, which is before any graph is captured.
     wrap(f"{_LAYERS}:Attention.bind_kv_cache", "self kv_cache", partial(_bind, require(_PLAIN)))
     wrap(f"{_LAYERS}:MLAAttention.bind_kv_cache", "self kv_cache", partial(_bind_latent, latent))
+    wrap(f"{_BUILDER}._get_scheduler_metadata", "self ...", _schedule)
     wrap(f"{_PLAIN}.__init__", "self num_heads head_size num_kv_heads attn_type ...", _start_encoder)
     prefill = f"{_BACKENDS}.mla.prefill.flash_attn:FlashAttnPrefillBackend.__init__"
     wrap(prefill, "self num_heads qk_nope_head_dim qk_rope_head_dim v_head_dim ...", _start_latent_prefill)
@@ -48,8 +50,15 @@ def _bind(kind: type, original: Callable[..., None], layer: Any, kv_cache: Tenso
     impl = layer.impl
     if _calls_us(layer, kind) and impl.alibi_slopes is None:
         sizes = layer.num_heads, layer.num_kv_heads, layer.head_size, layer.head_size_v
-        fp8 = impl.kv_cache_dtype in _FP8_CACHES
-        load(VLLM, sizes, layer.dtype, page_size=kv_cache.shape[-2], fp8=fp8, softcap=impl.logits_soft_cap)
+        traits = {"fp8": impl.kv_cache_dtype in _FP8_CACHES, "softcap": impl.logits_soft_cap}
+        layer._nvrtc_kernels_attends = load(VLLM, sizes, layer.dtype, page_size=kv_cache.shape[-2], **traits)
+
+
+def _schedule(original: Callable[..., Tensor | None], builder: Any, **options: Any) -> Tensor | None:
+    """Our layers read no schedule, so a step need not make FlashAttention-3's. A call that we leave makes its own."""
+    layers = builder.vllm_config.compilation_config.static_forward_context
+    are_ours = all(getattr(layers.get(name), "_nvrtc_kernels_attends", False) for name in builder.layer_names)
+    return None if are_ours else original(builder, **options)
 
 
 def _bind_latent(kinds: tuple[type, ...], original: Callable[..., None], layer: Any, kv_cache: Tensor) -> None:
