@@ -28,6 +28,10 @@ def us(cell: Cell | None, name: str = "ours") -> str:
     return "" if not value else f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}"
 
 
+def digits(value: float) -> str:
+    return f"{value:#.3g}".rstrip(".")
+
+
 def speed(cells: Iterable[Cell], *peers: str, times: str = "us", lowest: bool = False) -> str:
     """Ours relative to the fastest of the peers, as a geometric mean."""
     ratios = [min(cell[times][peer] for peer in peers if peer in cell[times]) / cell[times]["ours"] for cell in cells]
@@ -78,16 +82,18 @@ def headlines(r: Results) -> str:
 
 def in_vllm(r: Results) -> str:
     def row(name: str, ms: dict[str, tuple[float, float]]) -> list[str]:
-        run, times = r[f"vllm {name}"][name], (f"{off:#.3g} → {on:#.3g}" for off, on in ms.values())
-        return [name, f"`{run['parts']}`", *times, f"{run['correlation']:.3f}"]
+        run, times = r[f"vllm {name}"][name], (f"{digits(off)} → {digits(on)}" for off, on in ms.values())
+        return [name, f"`{run['parts']}`", *times, f"{run['correlation']:.3f}" if "correlation" in run else ""]
 
     header = "Milliseconds, off → on | Parts | First token | A step at batch 1 | At 16 | At 64 | Correlation"
-    return table(header, [row(*each) for each in engine_runs(r).items()])
+    return f"{table(header, [row(*each) for each in engine_runs(r).items()])}\n\n{step_shares(r)}".rstrip()
 
 
 def step_shares(r: Results) -> str:
     runs = {name: r[f"vllm {name}"][name].get("shares") for name in engine_runs(r)}
     runs = {name: shares for name, shares in runs.items() if shares}
+    if not runs:
+        return ""
     kinds = next(iter(runs.values()))
     rows = [(name, *(f"{shares[kind]:.0%}" if shares[kind] else "" for kind in kinds)) for name, shares in runs.items()]
     return table(" | ".join(["Share of a step at batch 1", *kinds]), rows)
@@ -96,7 +102,7 @@ def step_shares(r: Results) -> str:
 def mixed_in_vllm(r: Results) -> str:
     ms = r["mixed in vllm"]["ms"]
     names = {"off": "vLLM's FlashAttention-3", "on": "Ours"}
-    rows = [(name, *(f"{time:#.3g}" for time in ms[side].values())) for side, name in names.items()]
+    rows = [(name, *(digits(time) for time in ms[side].values())) for side, name in names.items()]
     return table(" | ".join(["Milliseconds per token", *map(str.capitalize, ms["on"])]), rows)
 
 
@@ -356,7 +362,6 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "headlines": headlines,
     "vllm machine": lambda r: machine(r["vllm machine"]),
     "vllm": in_vllm,
-    "step shares": step_shares,
     "kernels": kernels,
     "linear": linear_summary,
     "few rows": lambda r: few_rows(r["decode"] + r["fp8"], {"ours": "Ours", "humming": "Humming", "cublas": "cuBLAS"}),

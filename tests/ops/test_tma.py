@@ -24,7 +24,7 @@ from nvrtc_kernels.ops.linear.runner import Runner as LinearRunner
 from nvrtc_kernels.ops.linear.space import LinearSpace
 from nvrtc_kernels.ops.mm_fp4.problem import QuantizeProblem
 from nvrtc_kernels.ops.moe import op as moe_op
-from nvrtc_kernels.ops.moe.plan import Plan
+from nvrtc_kernels.ops.moe.plan import Plan, choose_plan
 from nvrtc_kernels.ops.moe.problem import MoeProblem
 from nvrtc_kernels.ops.moe.tilings import Tiled
 from nvrtc_kernels.ops.registry import OPS
@@ -196,17 +196,32 @@ def test_linear_layers_match_fp64_on_hopper(gpu, n, k, format):
         assert (launched[-2].name, launched[-2].pdl) == ("fp8_quantize", True)
 
 
+EXPERTS, TOKENS = [("nvfp4", "swiglu"), ("fp8_block", "relu2"), ("mxfp4", "geglu")], (1, 9, 40, 200, 900)
+
+
+def assert_every_expert_kernel(programs):
+    assert {each.name for each in programs} == {"moe_route", "moe_skinny", "moe_summing", "moe_tiled", "moe_sum"}
+    assert all(each.pdl != (each.name == "moe_tiled") for each in programs)
+
+
+@pytest.mark.parametrize("gpu", CARDS)
+@pytest.mark.parametrize(("format", "activation"), EXPERTS)
+def test_the_token_counts_reach_every_expert_kernel(gpu, format, activation):
+    problem, target = MoeProblem(16, 2048, 768, format, format, activation), tma.variants(gpu_target(gpu))[1]
+    plans = [choose_plan(problem, target, tokens, 4) for tokens in TOKENS]
+    assert_every_expert_kernel([program for plan in plans for program in plan.programs(problem, target)])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("gpu", CARDS)
-@pytest.mark.parametrize(("format", "activation"), [("nvfp4", "swiglu"), ("fp8_block", "relu2"), ("mxfp4", "geglu")])
+@pytest.mark.parametrize(("format", "activation"), EXPERTS)
 def test_experts_match_fp64_on_hopper(gpu, format, activation):
     layer = random_experts(16, 2048, 768, format, activation, "cuda")
     packed = layer.pack(torch.bfloat16)
     with on_hopper_as(gpu) as launched:
-        for tokens in (1, 9, 40, 200, 900):
+        for tokens in TOKENS:
             x = torch.randn(tokens, 2048, dtype=torch.bfloat16, device="cuda")
             ids, weights = random_routes(tokens, 4, 16, "cuda", absent=0.1)
             out = poisoned(tokens, 2048, dtype=x.dtype, device="cuda")
             layer.check(nk.moe(x, *packed, ids, weights, out=out, **layer.options), x, ids, weights)
-    assert {program.name for program in launched} == {"moe_route", "moe_skinny", "moe_tiled", "moe_sum"}
-    assert all(program.pdl != (program.name == "moe_tiled") for program in launched)
+    assert_every_expert_kernel(launched)
