@@ -43,9 +43,8 @@ class QuantLinear(nn.Module):
         return linear(x, self.weight, self.bias, activation=self.activation, batch_invariant=self.batch_invariant)
 
     def extra_repr(self) -> str:
-        return f"{self.weight}, bias={self.bias is not None}" + f", activation={self.activation}" * bool(
-            self.activation
-        )
+        text = f"{self.weight}, bias={self.bias is not None}"
+        return f"{text}, activation={self.activation}" if self.activation else text
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantLinear":
         """Every .to(), .half() and .cuda() ends here. They move or repack the weight, and round nothing in it."""
