@@ -117,7 +117,8 @@ def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> d
             for key, seconds in pipe.recv().items():
                 ms[side].setdefault(key, []).append(1e3 * seconds)
     pipes["on"].send("kernels")
-    found = {"parts": PARTS["on"], "ms": ms, "shares": shares(pipes["on"].recv())}
+    kernels = pipes["on"].recv()
+    found = {"parts": PARTS["on"], "ms": ms, "busy ms": sum(kernels.values()) / 1e3, "shares": shares(kernels)}
     return found | {"correlation": statistics.correlation(*logprobs.values())}
 
 

@@ -45,6 +45,7 @@ NATIVE = {
 ATTENTION = {
     "prefill": "--op attention --case prefill,long-prefill,corners",
     "attention decode": "--op attention --case decode --host",
+    "wide heads": "--op attention --case wide",
     "router": "--op router",
     "step": "--op step --case llama-3.1-8b,llama-3.1-70b,qwen3-4b --rows 1,16,64",
 }

@@ -98,6 +98,15 @@ def test_scores_that_keep_rising_past_the_lazy_threshold(spread, ver, device, ea
         case.verify()
 
 
+@pytest.mark.parametrize("ver", [3, 4])
+@pytest.mark.parametrize("queries", [1, 50])
+def test_scores_up_to_the_stated_limit_pick_their_largest_key(queries, ver, device, each_dtype):
+    case = Case([queries], [900], (8, 2), (64, 64), "cache", each_dtype, device, {"ver": ver})
+    scores = torch.einsum("qhgd,khd->qhgk", case.q[0].double().unflatten(1, (2, 4)), case.kv[0][..., :64].double())
+    case.options["softmax_scale"] = 5e7 / float(scores.abs().max())
+    torch.testing.assert_close(case.run()[0].double(), case.expected()[0], rtol=1e-2, atol=1e-3)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_dense_batches(causal, device, dtype):
     for batch, queries, keys in ((3, 200, 200), (2, 90, 700), (2, 300, 100), (40, 1, 50), (9, 700, 700)):
