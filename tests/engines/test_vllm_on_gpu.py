@@ -10,6 +10,8 @@ import nvrtc_kernels as nk
 
 pytestmark = pytest.mark.gpu
 SHARED = {"gpu_memory_utilization": 0.01, "max_num_batched_tokens": 2048}  # tests run side by side
+# The three prompts have 33 tokens, so they get FP8 activations if they happen to share a step.
+FEW_ROWS = {"max_num_seqs": 2}
 
 
 def generate(folder, tmp_path, options=(), **env):
@@ -21,13 +23,21 @@ def generate(folder, tmp_path, options=(), **env):
 
 @pytest.mark.parametrize("name", [*MAKERS, "gpt-oss", "tiny_ct_llama_mixed"])
 def test_each_dialect_gives_its_twins_logits(name, checkpoint, tmp_path):
-    assert_like_transformers(generate(folder := checkpoint(name), tmp_path), folder)
+    assert_like_transformers(generate(folder := checkpoint(name), tmp_path, FEW_ROWS), folder)
+
+
+def test_a_larger_batch_of_an_fp8_model_has_the_error_of_fp8_activations(checkpoint, tmp_path):
+    """In one process, the engine has every prompt before its first step."""
+    outputs = generate(folder := checkpoint("dialects/fp8_dense"), tmp_path, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    assert_like_transformers(outputs, folder, slack=4)
+    with pytest.raises(AssertionError):
+        assert_like_transformers(outputs, folder)
 
 
 def test_nemotron_h_gives_its_twins_logits_where_rounding_cannot_change_a_route(checkpoint, tmp_path):
     config = (folder := checkpoint("tiny_nemotron_h_mixed")) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_experts_per_tok": 8}))
-    assert_like_transformers(generate(folder, tmp_path), folder)
+    assert_like_transformers(generate(folder, tmp_path, FEW_ROWS), folder)
 
 
 @pytest.mark.parametrize(

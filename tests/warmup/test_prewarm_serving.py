@@ -205,10 +205,9 @@ def test_experts_per_rank(planned):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["tiny_qwen3_moe_mixed", "tiny_nemotron_h_mixed"])
 def test_a_model_prewarmed_without_a_gpu_compiles_nothing(name, dtype, empty_cache):
-    from nvrtc_kernels.jit.driver import current_target
-
-    target = current_target()
-    options = f"arch={target.arch!r}, sms={target.sms}, dtype={str(dtype)!r}, batch_invariant=True, page_size=16"
+    card = torch.cuda.get_device_properties()  # prewarm itself follows NVRTC_KERNELS_ARCH
+    arch, sms = f"sm_{card.major}{card.minor}", card.multi_processor_count
+    options = f"arch={arch!r}, sms={sms}, dtype={str(dtype)!r}, batch_invariant=True, page_size=16"
     run(f"import nvrtc_kernels as nk; nk.prewarm({str(GOLDEN / name)!r}, {options})", CUDA_VISIBLE_DEVICES="")
     script = f"""
 import torch

@@ -114,7 +114,8 @@ def test_torch_compile_with_dynamic_tokens(dtype, device):
     _, packed = experts(dtype, device)
 
     def model(x, ids, weights, out):
-        nk.moe(nk.moe(x, *packed, ids, weights).relu(), *packed, ids, weights, out=out)
+        hidden = nk.moe(x, *packed, ids, weights).clamp(0, 1)  # which keeps fp16 from overflowing
+        nk.moe(hidden, *packed, ids, weights, out=out)
         return out * 2
 
     torch.compiler.reset()
