@@ -221,10 +221,18 @@ def latent(r: Results) -> str:
     return table("Case | Ours | FlashMLA | Ratio | Portable path", rows)
 
 
-def layers(r: Results) -> str:
-    counts, models = (list(dict.fromkeys(cell[key] for cell in r["step"])) for key in ("rows", "model"))
-    rows = [(name, *(f"{us(c)} ({speed([c], 'floor')})" for c in r["step"] if c["model"] == name)) for name in models]
-    return table(" | ".join(["A layer (of the floor)", *(f"Batch {count}" for count in counts)]), rows)
+def wide_heads(r: Results) -> str:
+    rows = [
+        (re.sub("heads |, dims.*", "", c["case"]), us(c), us(c, "efficient"), speed([c], "efficient"), us(c, "floor"))
+        for c in r["wide heads"]
+    ]
+    return table("Case | Ours | torch | Ratio | Floor", rows)
+
+
+def by_batch(cells: list[Cell], title: str, peer: str) -> str:
+    counts, models = (list(dict.fromkeys(cell[key] for cell in cells)) for key in ("rows", "model"))
+    rows = [(name, *(f"{us(c)} ({speed([c], peer)})" for c in cells if c["model"] == name)) for name in models]
+    return table(" | ".join([title, *(f"Batch {count}" for count in counts)]), rows)
 
 
 def experts(r: Results) -> str:
@@ -388,7 +396,9 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "engine batches": engine_batches,
     "mixed in vllm": mixed_in_vllm,
     "latent": latent,
-    "layers": layers,
+    "wide heads": wide_heads,
+    "layers": lambda r: by_batch(r["step"], "A layer (of the floor)", "floor"),
+    "router": lambda r: by_batch(r["router"], "Router", "torch's matmul"),
     "experts": experts,
     "decode step": decode_step,
     "model": model,
