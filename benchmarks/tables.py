@@ -90,13 +90,15 @@ def in_vllm(r: Results) -> str:
 
 
 def step_shares(r: Results) -> str:
-    runs = {name: r[f"vllm {name}"][name].get("shares") for name in engine_runs(r)}
-    runs = {name: shares for name, shares in runs.items() if shares}
+    runs = {name: run for name in engine_runs(r) if "shares" in (run := r[f"vllm {name}"][name])}
     if not runs:
         return ""
-    kinds = next(iter(runs.values()))
-    rows = [(name, *(f"{shares[kind]:.0%}" if shares[kind] else "" for kind in kinds)) for name, shares in runs.items()]
-    return table(" | ".join(["Share of a step at batch 1", *kinds]), rows)
+    kinds = next(iter(runs.values()))["shares"]
+    rows = [
+        (name, digits(run["busy ms"]), *(f"{share:.0%}" if share else "" for share in run["shares"].values()))
+        for name, run in runs.items()
+    ]
+    return table(" | ".join(["A step at batch 1", "GPU busy, ms", *kinds]), rows)
 
 
 def mixed_in_vllm(r: Results) -> str:
