@@ -9,6 +9,8 @@ import shutil
 import signal
 import stat
 import time
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -87,6 +89,28 @@ def test_list_filters_and_show_gives_a_date():
 )
 def test_bad_usage(words, cause):
     assert cause in command(*words.split(), status=2)
+
+
+def test_a_long_spec_s_lines_are_not_compared_in_pairs(tmp_path, monkeypatch):
+    """That would take quadratic time. Counting comparisons shows it without a clock."""
+    seen, lines = Counter(), 200
+
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            seen["comparisons"] += 1
+            return super().__eq__(other)
+
+    def watch(fields):
+        seen["names"] += "name" in fields
+        return fields | {"name": Name(fields["name"])} if "name" in fields else fields
+
+    (tmp_path / "spec").write_text("\n".join(map(spec, range(lines))))
+    monkeypatch.setattr(json, "JSONDecoder", partial(json.JSONDecoder, object_hook=watch))
+    report = command("prewarm", "--spec", tmp_path / "spec", "--dry-run", "--json")
+    assert report["kernels"] == len(report["shapes"]) == seen["names"] == lines
+    assert seen["comparisons"] <= 10 * lines
 
 
 def test_a_target_with_too_little_shared_memory_is_refused():
