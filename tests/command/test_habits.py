@@ -230,15 +230,17 @@ def test_a_folder_at_an_entrys_place_changes_all_or_nothing(empty_cache, tmp_pat
     assert command("import", tmp_path / "bundle", "--json")["kernels"] == 2
 
 
-def test_a_second_interrupt_ends_the_process_without_a_traceback():
+@pytest.mark.parametrize(("step", "seconds"), [("compiler.compile_source", 30), ("files.write_atomically", 0.5)])
+def test_a_second_interrupt_ends_the_process_without_a_traceback(step, seconds):
+    """Once NVRTC has run, interrupts reach a waiting thread only when it wakes. So one case stalls before that."""
     script = f"""
-files.write_atomically = lambda *_: print("writing") or time.sleep(0.5)
+{step} = lambda *_: os.write(1, b"stalled\\n") and time.sleep({seconds})
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from cache_tool.main import app
 app(["prewarm", "--spec", {"".join(map(spec, range(64)))!r}])
 """
     process = start(script)
-    assert process.stdout.readline() == "writing\n"
+    assert process.stdout.readline() == "stalled\n"
     while process.poll() is None:
         process.send_signal(signal.SIGINT)
         time.sleep(0.02)

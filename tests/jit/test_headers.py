@@ -3,7 +3,9 @@
 import shutil
 
 import pytest
+import torch
 
+import nvrtc_kernels as nk
 from nvrtc_kernels.jit import headers
 from nvrtc_kernels.jit.cache import Slot
 from nvrtc_kernels.jit.target import gpu_target
@@ -48,6 +50,18 @@ def test_an_edited_header_gives_a_new_cubin(line, empty_cache, tmp_path, monkeyp
         assert compiled == (entry.image not in images)
         images.append(entry.image)
     assert images[0] == images[2] != images[1]
+
+
+def test_prewarm_sees_an_edited_header(empty_cache, tmp_path, monkeypatch):
+    def compiled(text):
+        (tmp_path / "value.cuh").write_text(text)
+        kernel = nk.CustomKernel("f", '#include "value.cuh"' + KERNEL, {"x": nk.TensorArg(torch.float32, writes=True)})
+        return nk.prewarm(kernel, gpu="h100").compiled
+
+    monkeypatch.chdir(tmp_path)
+    assert [compiled(f"#define VALUE {value}\n") for value in (1, 2, 1)] == [1, 1, 0]
+    with pytest.raises(nk.CompileError, match=r"value\.cuh"):
+        compiled("not even C\n")
 
 
 def test_the_order_of_folders_and_the_options_are_in_the_key(empty_cache, tmp_path):
