@@ -13,11 +13,13 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from random_checkpoint import MODELS, write_checkpoint
 from step_trace import shares
@@ -31,6 +33,7 @@ OPTIONS: dict[str, Any] = {"skip_tokenizer_init": True, "enable_prefix_caching":
 OPTIONS |= {"max_model_len": 4096, "max_num_seqs": max(BATCHES), "max_num_batched_tokens": 8192}
 OPTIONS["compilation_config"] = {"cudagraph_capture_sizes": list(BATCHES)}  # no other graph would be timed
 OPTIONS["worker_extension_cls"] = "step_trace.Worker"
+OPTIONS |= {} if find_spec("flashinfer") else {"gdn_prefill_backend": "triton"}
 HYBRID_CACHE = 15 << 30  # a request has one large page in each of four groups of layers
 PROCESSES = multiprocessing.get_context("spawn")
 
@@ -49,6 +52,7 @@ class Engine:
     def warm_up(self) -> None:
         """Some kernels compile at their first call."""
         self.step(max(BATCHES))
+        self.prefill()
 
     def logprobs(self) -> list[float]:
         """Of a prompt's own tokens."""
@@ -94,19 +98,25 @@ def prompt(length: int, seed: int) -> dict[str, list[int]]:
 
 
 def prewarm(folder: Path) -> None:
-    nk.prewarm(folder, ops=("linear", "moe", "router", "rms_norm"))
+    nk.prewarm(folder)
 
 
 def serve(kind: type[Engine], name: str, folder: Path, parts: str, pipe: Connection) -> None:
-    """Answers each name of a method with its result, until the pipe closes."""
+    """Starts at the pipe's first message, and answers each name of a method with its result until the pipe closes."""
     os.environ["NVRTC_KERNELS_ENABLE"] = parts
+    os.environ["VLLM_DEEP_GEMM_WARMUP"] = "skip"  # it would compile kernels for every number of rows
+    import_module("vllm.entrypoints.llm")  # while the checkpoint is being written
+    pipe.recv()
     engine = kind(folder, MODELS[name][0])
-    engine.warm_up()
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    try:
+        engine.warm_up()
         pipe.send(engine.logprobs())
         while True:
             pipe.send(getattr(engine, pipe.recv())())
-    engine.llm.llm_engine.engine_core.shutdown()  # a spawned process waits for its children before `atexit` stops them
+    except (EOFError, ConnectionError):
+        pass
+    finally:  # a spawned process waits for its children before `atexit` stops them
+        engine.llm.llm_engine.engine_core.shutdown()
 
 
 def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> dict[str, Any]:
@@ -122,26 +132,49 @@ def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> d
     return found | {"correlation": statistics.correlation(*logprobs.values())}
 
 
-def measure(*names: str, kind: type[Engine] = Engine, compare: Any = compare) -> dict[str, Any]:
-    """By model: each turn's milliseconds, and how well the two engines' log-probabilities agree."""
+class Trial(NamedTuple):
+    title: str
+    model: str
+    kind: type[Engine] = Engine
+    compare: Callable[..., dict[str, Any]] = compare
+
+
+def measure(*trials: Trial) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each title with its figures. If an engine does not start, the other trials are still timed before this raises."""
     with tempfile.TemporaryDirectory() as root:
-        folders = {name: Path(root, str(index)) for index, name in enumerate(names)}
-        for writer in [start(write_checkpoint, *each) for each in folders.items()]:
-            writer.join()
-        pipes: dict[str, dict[str, Connection]] = {name: {} for name in names}
-        engines = [start(prewarm, folder) for folder in folders.values()]
+        folders = {trial.model: Path(root, str(index)) for index, trial in enumerate(trials)}
+        processes = [start(write_checkpoint, *each) for each in folders.items()]
+        pipes: dict[Trial, dict[str, Connection]] = {trial: {} for trial in trials}
         try:
-            for name, side in ((name, side) for name in names for side in kind.parts):
-                pipes[name][side], theirs = PROCESSES.Pipe()
-                engines.append(start(serve, kind, name, folders[name], kind.parts[side], theirs))
-                theirs.close()  # so that an engine's failure ends our wait
-            logprobs = {name: {side: pipe.recv() for side, pipe in own.items()} for name, own in pipes.items()}
-            return {name: compare(pipes[name], logprobs[name]) for name in names}
+            for trial, own in pipes.items():
+                for side, parts in trial.kind.parts.items():
+                    own[side], theirs = PROCESSES.Pipe()
+                    processes.append(start(serve, trial.kind, trial.model, folders[trial.model], parts, theirs))
+                    theirs.close()  # so that an engine's failure ends our wait
+            for writer in processes[: len(folders)]:
+                writer.join()
+            builders = [start(prewarm, folder) for folder in folders.values()]
+            for pipe in (pipe for own in pipes.values() for pipe in own.values()):
+                pipe.send("start")
+            logprobs = {trial: {side: answer(pipe) for side, pipe in own.items()} for trial, own in pipes.items()}
+            for builder in builders:
+                builder.join()
+            failed = [trial for trial in trials if None in logprobs[trial].values()]
+            for trial in (trial for trial in trials if trial not in failed):
+                yield trial.title, trial.compare(pipes[trial], logprobs[trial])
+            if failed:
+                raise RuntimeError(f"an engine did not start for {', '.join(trial.title for trial in failed)}")
         finally:
             for pipe in (pipe for own in pipes.values() for pipe in own.values()):
                 pipe.close()
-            for engine in engines:  # each stops vLLM's own processes, which hold the GPU's memory
-                engine.join()
+            for process in processes:  # an engine stops vLLM's own processes, which hold the GPU's memory
+                process.join()
+
+
+def answer(pipe: Connection) -> Any:
+    """None if the engine has ended."""
+    with contextlib.suppress(EOFError, ConnectionError):
+        return pipe.recv()
 
 
 def start(function: Any, *arguments: Any) -> Any:
@@ -151,7 +184,7 @@ def start(function: Any, *arguments: Any) -> Any:
 
 def main(names: Sequence[str]) -> None:
     for group in [names] if names else [[name] for name in MODELS]:
-        print(json.dumps(measure(*group)))
+        print(json.dumps(dict(measure(*(Trial(name, name) for name in group)))))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""The runs behind docs/performance.md. This writes results.json, which tables.py turns into the docs' tables.
+"""The run behind docs/performance.md. This writes results.json, which tables.py turns into the docs' tables.
 
-It needs a Hopper card of 80 GB to itself, Humming, FlashAttention-3, transformers and vLLM.
+It needs an H200 to itself, Humming, FlashAttention-3, transformers and vLLM. Apart from the engines, 80 GB are enough.
 """
 
 import argparse
@@ -12,13 +12,14 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
 
+import in_vllm
+import mixed_in_vllm
 import torch
-from random_checkpoint import MODELS
 
 from cache_tool.main import app
 from nvrtc_kernels.tools.validation.run import versions
@@ -49,16 +50,19 @@ ATTENTION = {
     "router": "--op router",
     "step": "--op step --case llama-3.1-8b,llama-3.1-70b,qwen3-4b --rows 1,16,64",
 }
-PORTABLE_LINEAR = {"portable decode": f"--shape {NINE}", "portable wide": f"--shape {FOUR} --rows 4096"}
-PORTABLE = {"portable moe": "--op moe --rows 16,4096"}
-PORTABLE_ATTENTION = {"portable attention": "--op attention --case prefill,decode"}
 THREE = "34816x5120,7168x16384,4096x4096"
 INTEGERS = {
     "int4": f"--format int4 --shape {THREE} --rows 1,16,64,256,4096",
     "int4 variants": f"--format int4_g128_zp,int4_g32 --shape {THREE} --rows 1,16",
     "int4 moe": "--op moe --format int4",
 }
-PORTABLE_INTEGERS = {"int4 portable": f"--format int4,int4_g128_zp --shape {THREE} --rows 1,16"}
+PORTABLE = {
+    "portable decode": f"--shape {NINE}",
+    "portable wide": f"--shape {FOUR} --rows 4096",
+    "portable moe": "--op moe --rows 16,4096",
+    "portable attention": "--op attention --case prefill,decode",
+    "int4 portable": f"--format int4,int4_g128_zp --shape {THREE} --rows 1,16",
+}
 FP8_EXPERTS = "--op moe --format fp8_block --case qwen3-30b-a3b,deepseek-v3 --rows 256,1024,4096"
 FP8_INPUTS = {
     "a8": f"--input-format fp8 --format fp8_block,fp8 --shape {THREE} --rows 64,128,256,4096",
@@ -66,7 +70,7 @@ FP8_INPUTS = {
     "a8 moe": f"--input-format fp8 {FP8_EXPERTS}",
     "a8 moe plain": FP8_EXPERTS,
 }
-Section = Callable[[], object]
+Section = Callable[[], Iterable[tuple[str, object]]]  # gives figures, each under its name in the results
 
 
 def bench(flags: str) -> object:
@@ -77,57 +81,53 @@ def bench(flags: str) -> object:
     return json.loads(text[text.index("{\n") :])["cells"]  # a peer may print too
 
 
-def script(module: str, function: str, *arguments: str) -> Section:
-    return lambda: getattr(import_module(module), function)(*arguments)
+def script(name: str, module: str, function: str, *arguments: str) -> Section:
+    return lambda: [(name, getattr(import_module(module), function)(*arguments))]
 
 
-def machine(*packages: str) -> dict[str, object]:
-    peers = {name: metadata.version(name) for name in packages}
-    return {"gpu": torch.cuda.get_device_name(), "cores": len(os.sched_getaffinity(0)), "versions": versions() | peers}
+def machine(name: str, *packages: str) -> Section:
+    def describe() -> dict[str, object]:
+        found = versions() | {package: metadata.version(package) for package in packages}
+        return {"gpu": torch.cuda.get_device_name(), "cores": len(os.sched_getaffinity(0)), "versions": found}
+
+    return lambda: [(name, describe())]
 
 
-def benches(flags_by_section: dict[str, str]) -> dict[str, Section]:
-    return {name: partial(bench, flags) for name, flags in flags_by_section.items()}
+def benches(flags_by_name: dict[str, str]) -> list[Section]:
+    return [lambda name=name, flags=flags: [(name, bench(flags))] for name, flags in flags_by_name.items()]
+
+
+def engines(*models: str, more: Iterable[in_vllm.Trial] = ()) -> list[Section]:
+    """They start together, so they must fit the card together."""
+    return [partial(in_vllm.measure, *(in_vllm.Trial(f"vllm {name}", name) for name in models), *more)]
 
 
 # Each stage has a process of its own, with these variables.
-Stage = tuple[dict[str, str], dict[str, Section]]
+Stage = tuple[dict[str, str], list[Section]]
 AS_AMPERE = {"NVRTC_KERNELS_ARCH": "sm_80"}
-MAIN_STAGES: list[Stage] = [
-    ({}, {"machine": partial(machine, "humming-kernels", "transformers")} | benches(NATIVE)),
-    (AS_AMPERE, benches(PORTABLE)),
-    ({}, {"decode step": script("decode_step", "measure")}),
-    ({}, {"start-up": script("startup", "measure"), "prewarm": script("prewarm", "measure")}),
-    ({}, {"model speed": script("whole_model", "speed")}),
-    ({}, {"model memory": script("whole_model", "memory")}),
-]
-LINEAR_STAGES: list[Stage] = [
-    ({}, {"linear machine": partial(machine, "humming-kernels")} | benches(LINEAR)),
-    (AS_AMPERE, benches(PORTABLE_LINEAR)),
-]
-ATTENTION_STAGES: list[Stage] = [
-    ({}, {"attention machine": partial(machine, "fa3-fwd", "vllm")} | benches(ATTENTION)),
-    (AS_AMPERE, benches(PORTABLE_ATTENTION)),
-    ({}, {"engine batches": script("engine_batches", "measure")}),
-    (AS_AMPERE, {"portable sparse": script("engine_batches", "measure", "sparse")}),
-    ({}, {"mixed in vllm": script("mixed_in_vllm", "measure")}),
-]
-FP8_STAGES: list[Stage] = [({}, {"a8 machine": partial(machine, "humming-kernels", "vllm")} | benches(FP8_INPUTS))]
-INTEGER_STAGES: list[Stage] = [
-    ({}, {"int4 machine": partial(machine, "humming-kernels")} | benches(INTEGERS)),
-    (AS_AMPERE, benches(PORTABLE_INTEGERS)),
+KERNEL_STAGES: list[Stage] = [
+    ({}, [machine("machine", "humming-kernels", "fa3-fwd", "vllm", "transformers"), *benches(LINEAR)]),
+    ({}, benches(NATIVE | INTEGERS)),
+    ({}, benches(ATTENTION)),
+    ({}, [*benches(FP8_INPUTS), script("engine batches", "engine_batches", "measure")]),
+    (AS_AMPERE, [*benches(PORTABLE), script("portable sparse", "engine_batches", "measure", "sparse")]),
+    ({}, [script("decode step", "decode_step", "measure")]),
+    ({}, [script("start-up", "startup", "measure"), script("prewarm", "prewarm", "measure")]),
+    ({}, [script("model speed", "whole_model", "speed")]),
+    ({}, [script("model memory", "whole_model", "memory")]),
 ]
 ENGINE_STAGES: list[Stage] = [
-    ({}, {"vllm machine": partial(machine, "vllm")}),
-    *(({}, {f"vllm {name}": script("in_vllm", "measure", name)}) for name in MODELS),
+    ({}, [machine("engine machine", "vllm", "humming-kernels")]),
+    ({}, engines("Llama-3.1-8B AWQ", "Qwen3-8B block FP8", "gpt-oss-20b MXFP4")),
+    ({}, engines("Llama-3.1-8B NVFP4", "Qwen3.6-27B NVFP4 and FP8")),
+    ({}, engines("Qwen3-30B-A3B NVFP4", more=[mixed_in_vllm.TRIAL])),
 ]
 TUNING_STAGES: list[Stage] = [
-    ({}, {"tuning machine": machine}),
-    ({}, {"tuning": script("tuning_quality", "measure"), "tuned model": script("tuning_quality", "whole_model")}),
+    ({}, [machine("tuning machine")]),
+    ({}, [script("tuned model", "tuning_quality", "whole_model"), script("tuning", "tuning_quality", "measure")]),
 ]
-# Each run records its machine, so one can be repeated without the other.
-RUNS = {"main": MAIN_STAGES, "linear": LINEAR_STAGES, "fp8": FP8_STAGES, "integers": INTEGER_STAGES}
-RUNS |= {"attention": ATTENTION_STAGES, "vllm": ENGINE_STAGES, "tuning": TUNING_STAGES}
+# Each part records its machine, so one can be repeated without the others.
+PARTS = {"kernels": KERNEL_STAGES, "vllm": ENGINE_STAGES, "tuning": TUNING_STAGES}
 
 
 def write(path: Path, results: dict[str, object]) -> None:
@@ -135,41 +135,40 @@ def write(path: Path, results: dict[str, object]) -> None:
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def run_stage(variables: dict[str, str], sections: dict[str, Section], path: Path) -> None:
+def run_stage(variables: dict[str, str], sections: list[Section], path: Path) -> None:
     os.environ.update(variables)
-    for name, section in sections.items():
-        start = time.perf_counter()
+    start, status = time.perf_counter(), 0
+    for section in sections:
         try:
-            found = section()
+            for name, found in section():
+                rounded = json.loads(json.dumps(found), parse_float=lambda text: float(f"{float(text):.5g}"))
+                write(path, json.loads(path.read_text()) | {name: rounded})
+                print(f"{name}: done {time.perf_counter() - start:.0f} s into its stage", flush=True)
         except Exception:  # the other sections are still worth having
             traceback.print_exc()
-            continue
-        finally:
-            torch.cuda.empty_cache()
-        rounded = json.loads(json.dumps(found), parse_float=lambda text: float(f"{float(text):.5g}"))
-        write(path, json.loads(path.read_text()) | {name: rounded})
-        print(f"{name}: {time.perf_counter() - start:.0f} s", flush=True)
+            status = 1
+        torch.cuda.empty_cache()
+    sys.exit(status)
 
 
-def main(path: Path, runs: list[str]) -> None:
-    """Replaces those runs' sections of `path`, but only if every one of them ends well."""
-    stages = [stage for run in runs for stage in RUNS[run]]
-    unfinished = path.with_suffix(".unfinished")
+def main(path: Path, parts: list[str]) -> None:
+    """Replaces those parts' figures in `path`, but only if every stage ends well."""
+    unfinished, failures = path.with_suffix(".unfinished"), 0
     unfinished.write_text("{}")
-    for variables, sections in stages:
+    for variables, sections in (stage for part in parts for stage in PARTS[part]):
         process = multiprocessing.get_context("fork").Process(target=run_stage, args=(variables, sections, unfinished))
         process.start()
         process.join()
-    found = json.loads(unfinished.read_text())
-    if failed := [name for _, sections in stages for name in sections if name not in found]:
-        sys.exit(f"failed: {', '.join(failed)}. The rest is in {unfinished}")
-    write(path, (json.loads(path.read_text()) if path.exists() else {}) | found)
+        failures += process.exitcode != 0
+    if failures:
+        sys.exit(f"{failures} of the stages failed. The other figures are in {unfinished}")
+    write(path, (json.loads(path.read_text()) if path.exists() else {}) | json.loads(unfinished.read_text()))
     unfinished.unlink()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=RESULTS)
-    parser.add_argument("--run", action="append", choices=RUNS, help="The default is all of them.")
+    parser.add_argument("--run", action="append", choices=PARTS, help="A part of the run. The default is all of them.")
     options = parser.parse_args()
-    main(options.results, options.run or list(RUNS))
+    main(options.results, options.run or list(PARTS))

@@ -11,7 +11,6 @@ from typing import Any
 import in_vllm
 from in_vllm import prompt
 
-MODEL = "Llama-3.1-8B AWQ"
 CONTEXTS = [round(1000 * 32 ** (index / 11)) for index in range(12)]  # up to 32,000
 STEPS, TURNS = 160, 6
 
@@ -58,10 +57,7 @@ def compare(pipes: dict[str, Connection], logprobs: dict[str, list[float]]) -> d
     return {"ms": found, "correlation": statistics.correlation(*logprobs.values())}
 
 
-def measure() -> dict[str, Any]:
-    found: dict[str, Any] = in_vllm.measure(MODEL, kind=Engine, compare=compare)[MODEL]
-    return found
-
+TRIAL = in_vllm.Trial("mixed in vllm", "Llama-3.1-8B AWQ", Engine, compare)
 
 if __name__ == "__main__":
-    print(json.dumps(measure()))
+    print(json.dumps(dict(in_vllm.measure(TRIAL))))
