@@ -5,6 +5,7 @@ It needs an H200 to itself, Humming, FlashAttention-3, transformers and vLLM. Ap
 
 import argparse
 import contextlib
+import faulthandler
 import io
 import json
 import multiprocessing
@@ -87,8 +88,8 @@ def script(name: str, module: str, function: str, *arguments: str) -> Section:
 
 def machine(name: str, *packages: str) -> Section:
     def describe() -> dict[str, object]:
-        found = versions() | {package: metadata.version(package) for package in packages}
-        return {"gpu": torch.cuda.get_device_name(), "cores": len(os.sched_getaffinity(0)), "versions": found}
+        gpu, peers = torch.cuda.get_device_name(), {package: metadata.version(package) for package in packages}
+        return {"gpu": gpu, "cores": len(os.sched_getaffinity(0)), "versions": versions() | peers}
 
     return lambda: [(name, describe())]
 
@@ -137,6 +138,7 @@ def write(path: Path, results: dict[str, object]) -> None:
 
 def run_stage(variables: dict[str, str], sections: list[Section], path: Path) -> None:
     os.environ.update(variables)
+    faulthandler.enable()
     start, status = time.perf_counter(), 0
     for section in sections:
         try:

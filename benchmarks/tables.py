@@ -61,12 +61,13 @@ def machine(found: Cell) -> str:
     return f"The machine has an {found['gpu']} and {found['cores']} cores, with {versions}."
 
 
-def engine_runs(r: Results) -> dict[str, dict[str, tuple[float, float]]]:
-    """By model and measure, the median milliseconds with the plugin off and on."""
-    runs = {name: run["ms"] for key in r if re.match("vllm (?!machine)", key) for name, run in r[key].items()}
-    return {
-        name: {key: (median(off), median(ms["on"][key])) for key, off in ms["off"].items()} for name, ms in runs.items()
-    }
+def engine_runs(r: Results) -> dict[str, Cell]:
+    return {key.removeprefix("vllm "): r[key] for key in sorted(r) if key.startswith("vllm ")}
+
+
+def medians(run: Cell) -> dict[str, tuple[float, float]]:
+    """By measure, the milliseconds with the plugin off and on."""
+    return {key: (median(off), median(run["ms"]["on"][key])) for key, off in run["ms"]["off"].items()}
 
 
 def headlines(r: Results) -> str:
@@ -75,24 +76,21 @@ def headlines(r: Results) -> str:
         keys = "batch 1", "batch 16", "batch 64", "first token"
         return [name, rates, *(f"{ms[key][0] / ms[key][1]:.2f}{X}" for key in keys)]
 
-    header = f"vLLM on an {r['vllm machine']['gpu']}, plugin off → on | Tokens/s at batch 1"
-    rows = [row(*each) for each in engine_runs(r).items()]
+    header = f"vLLM on an {r['engine machine']['gpu']}, plugin off → on | Tokens/s at batch 1"
+    rows = [row(name, medians(run)) for name, run in engine_runs(r).items()]
     return table(f"{header} | Speed at batch 1 | At 16 | At 64 | To the first token", rows)
 
 
 def in_vllm(r: Results) -> str:
-    def row(name: str, ms: dict[str, tuple[float, float]]) -> list[str]:
-        run, times = r[f"vllm {name}"][name], (f"{digits(off)} → {digits(on)}" for off, on in ms.values())
-        return [name, f"`{run['parts']}`", *times, f"{run['correlation']:.3f}" if "correlation" in run else ""]
-
-    header = "Milliseconds, off → on | Parts | First token | A step at batch 1 | At 16 | At 64 | Correlation"
-    return f"{table(header, [row(*each) for each in engine_runs(r).items()])}\n\n{step_shares(r)}".rstrip()
+    rows = [
+        (name, *(f"{digits(off)} → {digits(on)}" for off, on in medians(run).values()), f"{run['correlation']:.3f}")
+        for name, run in engine_runs(r).items()
+    ]
+    return table("Milliseconds, off → on | First token | A step at batch 1 | At 16 | At 64 | Correlation", rows)
 
 
 def step_shares(r: Results) -> str:
-    runs = {name: run for name in engine_runs(r) if "shares" in (run := r[f"vllm {name}"][name])}
-    if not runs:
-        return ""
+    runs = engine_runs(r)
     kinds = next(iter(runs.values()))["shares"]
     rows = [
         (name, digits(run["busy ms"]), *(f"{share:.0%}" if share else "" for share in run["shares"].values()))
@@ -370,20 +368,18 @@ def tuning(r: Results) -> str:
 BLOCKS: dict[str, Callable[[Results], str]] = {
     "machine": lambda r: machine(r["machine"]),
     "headlines": headlines,
-    "vllm machine": lambda r: machine(r["vllm machine"]),
+    "engine machine": lambda r: machine(r["engine machine"]),
     "vllm": in_vllm,
+    "step shares": step_shares,
     "kernels": kernels,
     "linear": linear_summary,
     "few rows": lambda r: few_rows(r["decode"] + r["fp8"], {"ours": "Ours", "humming": "Humming", "cublas": "cuBLAS"}),
     "more rows": lambda r: by_rows(rows_in(r["wide"], 17, 4096), lambda c: f"{us(c)} ({speed([c], 'humming')})"),
     "invariance": lambda r: by_rows(r["invariant"], lambda c: relative_time(c, r["wide"])),
     "formats": lambda r: by_rows(r["formats"], lambda c: speed([c], "floor" if c["rows"] <= 16 else "cublas")),
-    "linear machine": lambda r: machine(r["linear machine"]),
-    "fp8 machine": lambda r: machine(r["a8 machine"]),
     "fp8": lambda r: by_rows(r["a8"], lambda c: f"{us(c)} ({speed([c], 'cutlass', 'deepgemm')})"),
     "fp8 four bits": fp8_four_bits,
     "fp8 experts": fp8_experts,
-    "integer machine": lambda r: machine(r["int4 machine"]),
     "integers": integers,
     "integer rows": lambda r: by_rows(r["int4"], lambda c: f"{us(c)} ({speed([c], 'humming')})"),
     "integer experts": integer_experts,
@@ -394,7 +390,6 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "fp4 wide": lambda r: by_rows(r["mm_fp4 wide"], lambda c: f"{us(c)} ({relative_time(c, r['wide'])})"),
     "prefill": lambda r: attention([cell for cell in r["prefill"] if "floor" not in cell["us"]], r),
     "decode": lambda r: attention([c for c in r["attention decode"] + r["prefill"] if "floor" in c["us"]], r),
-    "attention machine": lambda r: machine(r["attention machine"]),
     "engine batches": engine_batches,
     "mixed in vllm": mixed_in_vllm,
     "latent": latent,
@@ -423,6 +418,4 @@ if __name__ == "__main__":
     results = json.loads(RESULTS.read_text())
     for path in PAGES:
         path.write_text(filled(path.read_text(), results))
-    plot.draw(
-        [linear.Cell(**cell) for cell in results["wide"]], results["linear machine"]["gpu"], ROOT / "docs" / "speed.png"
-    )
+    plot.draw([linear.Cell(**cell) for cell in results["wide"]], results["machine"]["gpu"], ROOT / "docs" / "speed.png")
