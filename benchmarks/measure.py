@@ -88,6 +88,7 @@ def script(name: str, module: str, function: str, *arguments: str) -> Section:
 
 def machine(name: str, *packages: str) -> Section:
     def describe() -> dict[str, object]:
+        # In a forked process, torch crashes if the driver is asked for its version before CUDA has started.
         gpu, peers = torch.cuda.get_device_name(), {package: metadata.version(package) for package in packages}
         return {"gpu": gpu, "cores": len(os.sched_getaffinity(0)), "versions": versions() | peers}
 

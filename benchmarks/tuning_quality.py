@@ -14,6 +14,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -123,8 +124,12 @@ def measure_layers(arch: str, seeds: range, folder: str) -> list[list[Ratios]]:
             shared: Any = TakingTurns(worker, lock)
             meter = WorkerMeter(shared, Budget(math.inf), Path(folder, f"{arch}-{seed}"))
             rows = draw.choice(WIDE_ROWS)
-            found = list(compare(space, [rows], seed, meter))
             line = {"arch": target.arch, "layer": space.problem.label, "rows": rows, "dropped": meter.dropped}
+            try:
+                found = list(compare(space, [rows], seed, meter))
+            except Exception:  # the pool would keep it until every other layer is done
+                print(json.dumps(line | {"fault": traceback.format_exc()}), file=sys.stderr, flush=True)
+                raise
             print(json.dumps(line | {"ratios": found}), file=sys.stderr, flush=True)
             ratios.append(found)
     return ratios
