@@ -143,15 +143,15 @@ def measure(*trials: Trial) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each title with its figures. If an engine does not start, the other trials are still timed before this raises."""
     with tempfile.TemporaryDirectory() as root:
         folders = {trial.model: Path(root, str(index)) for index, trial in enumerate(trials)}
-        processes = [start(write_checkpoint, *each) for each in folders.items()]
+        writers, engines = [start(write_checkpoint, *each) for each in folders.items()], []
         pipes: dict[Trial, dict[str, Connection]] = {trial: {} for trial in trials}
         try:
             for trial, own in pipes.items():
                 for side, parts in trial.kind.parts.items():
                     own[side], theirs = PROCESSES.Pipe()
-                    processes.append(start(serve, trial.kind, trial.model, folders[trial.model], parts, theirs))
+                    engines.append(start(serve, trial.kind, trial.model, folders[trial.model], parts, theirs))
                     theirs.close()  # so that an engine's failure ends our wait
-            for writer in processes[: len(folders)]:
+            for writer in writers:
                 writer.join()
             builders = [start(prewarm, folder) for folder in folders.values()]
             for pipe in (pipe for own in pipes.values() for pipe in own.values()):
@@ -167,8 +167,8 @@ def measure(*trials: Trial) -> Iterator[tuple[str, dict[str, Any]]]:
         finally:
             for pipe in (pipe for own in pipes.values() for pipe in own.values()):
                 pipe.close()
-            for process in processes:  # an engine stops vLLM's own processes, which hold the GPU's memory
-                process.join()
+            for engine in engines:  # each stops vLLM's own processes, which hold the GPU's memory
+                engine.join()
 
 
 def answer(pipe: Connection) -> Any:
