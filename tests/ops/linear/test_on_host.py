@@ -118,3 +118,15 @@ def test_a_read_before_the_pdl_wait_is_caught(early, symptom, tmp_path):
     kernel = build(tmp_path, "sm_90a", "nvfp4", "bf16", 40, 256, Skinny(1, 8, 2, 1, 2, 1), edit=plant)
     with pytest.raises(KernelFault, match=symptom):
         check(kernel, "nvfp4", "bf16", 40, 256, 3)
+
+
+@pytest.mark.parametrize(
+    "tiling", [Skinny(1, 8, 2, 1, 2, 1), Wgmma(1, 16, most_stages=3)], ids=["a ring", "a producer"]
+)
+def test_a_refill_with_no_proxy_fence_is_caught(tiling, tmp_path):
+    def plant(source):
+        return source.replace("fence_proxy_async();  //", "//")
+
+    kernel = build(tmp_path, "sm_90a", "nvfp4", "bf16", 40, 512, tiling, edit=plant)
+    with pytest.raises(KernelFault, match="TMA refills a stage with no proxy fence"):
+        check(kernel, "nvfp4", "bf16", 40, 512, 3)

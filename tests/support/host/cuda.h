@@ -58,6 +58,7 @@ struct Block {
   Meeting barriers[16];
   std::vector<Warp> warps;
   std::set<const void*> unfenced;  // what cp.async wrote since the last proxy fence
+  std::set<const void*> filled;    // where TMA has written
 };
 struct Thread {
   ucontext_t context;
@@ -65,6 +66,7 @@ struct Thread {
   Block* block;
   std::function<bool()> ready;
   bool done = false, has_waited = false;  // the second is about the PDL wait
+  bool is_fenced = false;                 // whether it has made a proxy fence since it last waited for an mbarrier
   int cluster_round = 0, polls = 0;
   const void* polled = nullptr;
   Queue copies, mmas;
