@@ -38,17 +38,29 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-@torch.no_grad()
-def speed_of(model: PreTrainedModel, prompt: int, tokens: int) -> dict[str, float]:
+def speeds_of(model: PreTrainedModel, attentions: dict[str, str], prompt: int, tokens: int) -> dict[str, object]:
+    """The attentions take turns at the eager calls, since the host's speed drifts."""
     ids = torch.randint(model.config.vocab_size, (1, prompt), device=model.device)
 
-    def generate(count: int) -> float:
+    def generate(attention: str, count: int) -> float:
+        model.set_attn_implementation(attention)
         return seconds(lambda: model.generate(ids, min_new_tokens=count, max_new_tokens=count, do_sample=False))
 
-    generate(3)
-    first = statistics.median(generate(1) for _ in range(3))
-    eager = tokens / (generate(tokens + 1) - first)
+    def medians(count: int, turns: int) -> list[float]:
+        samples = [[generate(attention, count) for attention in attentions.values()] for _ in range(turns)]
+        return [statistics.median(own) for own in zip(*samples, strict=True)]
 
+    medians(tokens + 1, 1)  # compiles
+    found: dict[str, object] = {}
+    for title, first, whole in zip(attentions, medians(1, 9), medians(tokens + 1, 3), strict=True):
+        model.set_attn_implementation(attentions[title])
+        found[title] = {"first_seconds": first, "eager_rate": tokens / (whole - first)} | as_a_graph(model, ids)
+    return found
+
+
+@torch.no_grad()
+def as_a_graph(model: PreTrainedModel, ids: torch.Tensor) -> dict[str, float]:
+    prompt = ids.shape[1]
     cache, token = StaticCache(config=model.config, max_cache_len=prompt + 64), ids[:, -1:].clone()
     position = torch.full_like(token, prompt)
     model(ids, past_key_values=cache, logits_to_keep=1)
@@ -57,18 +69,14 @@ def speed_of(model: PreTrainedModel, prompt: int, tokens: int) -> dict[str, floa
         token.copy_(model(token, position_ids=position, past_key_values=cache).logits.argmax(-1))
         position.add_(1)
 
-    graph = 1e6 / graph_us([step], at_least=1)
-    return {"first_seconds": first, "eager_rate": eager, "graph_rate": graph, "bytes": torch.cuda.memory_allocated()}
+    return {"graph_rate": 1e6 / graph_us([step], at_least=1), "bytes": torch.cuda.memory_allocated()}
 
 
 def speed(layers: int = 64, prompt: int = 1024, tokens: int = 16) -> dict[str, object]:
     model = random_model(num_hidden_layers=layers)
-    found: dict[str, object] = {"bf16, torch's": speed_of(model, prompt, tokens)}
+    found = speeds_of(model, {"bf16, torch's": "sdpa"}, prompt, tokens)
     quantize_model(model, FORMATS)
-    for title, attention in (("quantised, torch's", "sdpa"), ("quantised, ours", "nvrtc_kernels")):
-        model.set_attn_implementation(attention)
-        found[title] = speed_of(model, prompt, tokens)
-    return found
+    return found | speeds_of(model, {"quantised, torch's": "sdpa", "quantised, ours": "nvrtc_kernels"}, prompt, tokens)
 
 
 def memory_of(folder: str) -> dict[str, int]:

@@ -136,6 +136,8 @@ def test_fp8_queries(dims, layout, device, each_dtype):
 @pytest.mark.parametrize("fp8_q", [False, True])
 def test_an_fp8_prefill_keeps_the_small_probabilities_of_a_long_context(fp8_q, dtype):
     """One key has a score 16 above the others', and a value of 0. The rest, all positive, make the output."""
+    if dtype == torch.float16:
+        pytest.skip("e^-16 is subnormal in fp16, to which an fp16 call rounds its probabilities")
     q, kv = torch.ones(1, 70, 2, 64, device="cuda"), torch.rand(2, 1, 131072, 1, 64, device="cuda")
     kv[0] = kv[0] / 2 - 0.25
     kv[0, 0, 0], kv[1, 0, 0] = 2, 0
