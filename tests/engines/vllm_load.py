@@ -22,7 +22,10 @@ def configured(store, rank=0, **options):
     with patch("vllm.triton_utils.HAS_TRITON", True):  # the official wheel wants it for its CPU kernels
         config = arguments.create_engine_config()
     ranks = config.parallel_config.tensor_parallel_size
-    with set_current_vllm_config(config), patch("torch.accelerator.empty_cache"):  # a CPU has none
+    # With these instructions vLLM repacks plain weights, through CPU kernels that the official wheel lacks.
+    probes = "_is_avx512_bf16_supported", "_is_amx_tile_supported"
+    plain_cpu = patch.multiple("torch.cpu", **dict.fromkeys(probes, lambda: False))
+    with set_current_vllm_config(config), plain_cpu, patch("torch.accelerator.empty_cache"):  # a CPU has none
         init_distributed_environment(ranks, rank, f"file://{store}", rank, "gloo")
         ensure_model_parallel_initialized(ranks, 1)
         try:
